@@ -15,6 +15,10 @@ from PIL import ExifTags, Image
 
 MAX_PIXELS = 150_000_000
 BACKGROUND = "white"
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
+    *(".heic", ".heif", ".hif", ".avif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _FLOAT_SLACK = 1e-3  # rounding can push a value just past 0 or 1
