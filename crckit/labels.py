@@ -1,0 +1,34 @@
+"""Choosing and weighting rows by their class."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils.class_weight import compute_class_weight
+
+
+def class_weights(class_weight: Any, classes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Give each class's weight, scaled so that the rows' weights average one."""
+    weights = compute_class_weight(class_weight, classes=classes, y=classes[targets])
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
+        raise ValueError(f"class_weight must hold weights of at least 0; got {class_weight!r}.")
+    return weights / weights[targets].mean()
+
+
+def shuffled_ranks(targets: np.ndarray, seed: int) -> np.ndarray:
+    """Number the rows of each class from 0, in random order."""
+    order = np.random.default_rng(seed).permutation(len(targets))
+    order = order[np.argsort(targets[order], kind="stable")]
+    counts = np.bincount(targets)
+    ranks = np.empty(len(targets), dtype=int)
+    ranks[order] = np.arange(len(targets)) - np.repeat(counts.cumsum() - counts, counts)
+    return ranks
+
+
+def hold_out(targets: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Split the rows into kept and held-out ones, class by class, keeping one of every class."""
+    ranks, counts = shuffled_ranks(targets, seed), np.bincount(targets)[targets]
+    # A row's place in its class, jittered so that small classes take turns to give one up.
+    places = (ranks + np.random.default_rng(seed).random(len(targets))) / counts
+    candidates = np.flatnonzero(ranks < counts - 1)
+    held = candidates[np.argsort(places[candidates])][: int(np.ceil(fraction * len(targets)))]
+    return np.setdiff1d(np.arange(len(targets)), held), np.sort(held)

@@ -1,0 +1,37 @@
+"""What the training loop minimises."""
+
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+
+class Objective(nn.Module):
+    """Cross-entropy on a module that maps features to logits. Subclass it for another loss.
+
+    On a GPU, ``forward`` and ``after_step`` are recorded once and replayed, so they should keep
+    their shapes and read no values back to Python. Buffers change in place.
+    """
+
+    def __init__(self, module: nn.Module, label_smoothing: float = 0.0) -> None:
+        super().__init__()
+        self.module = module
+        self.label_smoothing = label_smoothing
+
+    def forward(self, features: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
+        """Give the loss of each of the training ``rows``."""
+        return self.cross_entropy(self.logits(features), targets)
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Classify rows that are not being trained on."""
+        return self.module(features)
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        smoothing = self.label_smoothing
+        return F.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
+
+    def before_step(self, step: int) -> None:
+        """Do work that is not recorded. ``step`` counts from 0 in each epoch."""
+
+    def after_step(self, features: Tensor, rows: Tensor) -> None:
+        """See the batch's detached features."""

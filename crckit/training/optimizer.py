@@ -1,0 +1,66 @@
+"""A fused optimiser with a learning rate for each stage, and its schedule."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from crckit.training.recipe import Recipe
+
+WARM_UP_SHARE = 0.1
+SGD_MOMENTUM = 0.9
+
+
+class ScheduledOptimizer:
+    """Learning rates live in one tensor on the device, where a replayed CUDA graph sees them."""
+
+    def __init__(
+        self, groups: list[tuple[list[nn.Parameter], float]], recipe: Recipe, device: torch.device
+    ) -> None:
+        """``groups`` pairs parameters with their share of the recipe's learning rate."""
+        self.recipe = recipe
+        self.parameters = [parameter for parameters, _ in groups for parameter in parameters]
+        options: list[dict[str, Any]] = []
+        shares = []
+        for parameters, share in groups:
+            for decayed in (True, False):  # biases and gains do not decay
+                if chosen := [p for p in parameters if (p.ndim > 1) == decayed]:
+                    options.append({"params": chosen, "weight_decay": recipe.weight_decay * decayed})
+                    shares.append(share)
+        self._shares = torch.tensor(shares, device=device)
+        self._rates = torch.zeros_like(self._shares)
+        if recipe.optimizer == "sgd":
+            self._optimizer: Any = torch.optim.SGD(options, momentum=SGD_MOMENTUM, fused=True)
+        else:
+            self._optimizer = torch.optim.AdamW(options, fused=True, capturable=device.type == "cuda")
+        self._link_rates()
+
+    def set_progress(self, step: int, n_steps: int) -> float:
+        """Set the learning rates for ``step``, and give the head's."""
+        rate = float(self.recipe.learning_rate)
+        if self.recipe.schedule == "cosine":
+            warm_up = (step + 1) / (WARM_UP_SHARE * n_steps)
+            rate *= min(warm_up, (1 + math.cos(math.pi * step / n_steps)) / 2)
+        torch.mul(self._shares, rate, out=self._rates)
+        return rate
+
+    def step(self, gradients: list[Tensor | None]) -> None:
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            # The fused kernels walk raw memory, so the two layouts must match.
+            if gradient is not None and gradient.stride() != parameter.stride():
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            parameter.grad = gradient
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._optimizer.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._optimizer.load_state_dict(state)
+        self._link_rates()
+
+    def _link_rates(self) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate

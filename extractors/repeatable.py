@@ -1,0 +1,63 @@
+"""Random draws and CPU threads that give the same numbers on every run."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_CPU = torch.device("cpu")
+_generator_lock = threading.RLock()  # torch's global generator is shared between threads
+
+
+def reseed(seed: int, device: torch.device = _CPU) -> None:
+    """Seed the CPU and ``device`` alone; ``torch.manual_seed`` would seed every GPU."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+    """Draw from ``seed`` inside the block, and leave the global random state as it was."""
+    with _generator_lock, torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+        reseed(seed, device)
+        yield
+
+
+class _Inline(Executor):
+    def submit(self, task: Callable, /, *args: Any, **kwargs: Any) -> Future:
+        future: Future = Future()
+        future.set_result(task(*args, **kwargs))
+        return future
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Run each of torch's CPU operations on one thread.
+
+    An operation that is split between threads sums in an order that depends on their number, and
+    joblib changes that number with ``n_jobs``.
+    """
+    n_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(n_threads)
+
+
+@contextmanager
+def workers(n_workers: int) -> Iterator[Executor]:
+    """Run whole pieces of work side by side, each :func:`single_threaded`."""
+    with single_threaded():
+        if n_workers <= 1:
+            yield _Inline()
+            return
+        pool = ThreadPoolExecutor(n_workers, initializer=torch.set_num_threads, initargs=(1,))
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
