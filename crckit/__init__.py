@@ -15,6 +15,9 @@ __version__ = "0.1.0.dev0"
 
 # Imported on first use, so that `crckit --help` does not wait for torch.
 _NAMES_BY_MODULE = {
+    "crckit.collaborative.crc": ["CRCClassifier"],
+    "crckit.collaborative.pcrc": ["PCRCClassifier"],
+    "crckit.collaborative.procrc": ["ProCRCClassifier"],
     "crckit.graph.classifier": ["HierGATClassifier"],
     "crckit.graph.network": ["HierGAT"],
     "crckit.head": ["Head"],

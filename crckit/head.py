@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
 from crckit.inputs import ArrayFeatures, Features, chunks, resolve_layer_sizes
@@ -67,7 +68,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
 
     def predict(self, X: Any) -> np.ndarray:
         """Give the most probable class of each row."""
-        best = self._map(X, lambda batch: self.logits(batch).argmax(1))
+        best = self._map(X, lambda batch: self._class_scores(batch).argmax(1))
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -102,9 +103,8 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
             self.extractor_fingerprint_: str | None = X.encoder.fingerprint
         else:
             self.extractor_fingerprint_ = None
-        y = self._checked_labels(X, y)
-        if not isinstance(X, ImageFeatures):
             X = self._checked_array(X, reset=True)
+        y = self._checked_labels(y, len(X))
         self.classes_, targets = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(
@@ -115,13 +115,17 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
         features = X if isinstance(X, ImageFeatures) else ArrayFeatures(X, self.layer_sizes_)
         self.learn(features, targets, device)
 
-    def _checked_labels(self, X: Any, y: Any) -> np.ndarray:
-        names = vars(self).get("feature_names_in_")
-        y = validate_data(self, y=y)
-        if names is not None:  # checking y alone forgets them
-            self.feature_names_in_ = names
-        check_consistent_length(X if hasattr(X, "__len__") or hasattr(X, "shape") else y, y)
-        check_classification_targets(y)
+    def _checked_labels(self, y: Any, n_rows: int) -> np.ndarray:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        y = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
+        if len(y) != n_rows:
+            raise ValueError(f"X has {n_rows} samples, but y has {len(y)} labels.")
+        with warnings.catch_warnings():  # many classes of few samples are normal here
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            check_classification_targets(y)
         return y
 
     def _checked_array(self, X: Any, reset: bool) -> np.ndarray:
@@ -150,13 +154,15 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
             )
         return X
 
-    def _map(self, X: Any, function: Callable[[Tensor], Tensor]) -> np.ndarray:
+    def _map(
+        self, X: Any, function: Callable[[Tensor], Tensor], most_rows: int = 2**31
+    ) -> np.ndarray:
         """Apply ``function`` to ``X`` a piece at a time, so that memory stays bounded."""
         features, device = self._checked_features(X), self._device_for(X)
         result, done = np.empty(0), 0
         with torch.no_grad(), explain_out_of_memory("Set the head's device to 'cpu'."):
             for chunk in chunks(features, self.view):
-                for batch in chunk.split(self._rows_at_once()):
+                for batch in chunk.split(min(most_rows, self._rows_at_once())):
                     values = function(batch.to(device)).cpu().numpy()
                     if not done:
                         result = np.empty((len(features), *values.shape[1:]), values.dtype)

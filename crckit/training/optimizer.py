@@ -1,24 +1,45 @@
 """A fused optimiser with a learning rate for each stage, and its schedule."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from crckit.training.recipe import Recipe
+from extractors.backbone import Backbone
+from extractors.encoder import Encoder
 
 WARM_UP_SHARE = 0.1
 SGD_MOMENTUM = 0.9
+# Under backbone_lr_scale="auto", a stage's share of the learning rate over its weights' RMS.
+CONVOLUTIONAL_PACE = 2.0
+TRANSFORMER_PACE = 0.1
+
+Groups: TypeAlias = list[tuple[list[nn.Parameter], float]]
+
+
+def parameter_groups(head: nn.Module, encoder: Encoder | None, recipe: Recipe) -> Groups:
+    """Pair the trainable parameters with their shares of the recipe's learning rate."""
+    groups: Groups = [(list(head.parameters()), 1.0)]
+    if encoder is not None:
+        groups += [(s, _share(s, encoder.backbone, recipe)) for s in encoder.backbone.stages()]
+    return [([p for p in parameters if p.requires_grad], share) for parameters, share in groups]
+
+
+def _share(stage: list[nn.Parameter], backbone: Backbone, recipe: Recipe) -> float:
+    if recipe.backbone_lr_scale != "auto":
+        return float(recipe.backbone_lr_scale)
+    # Adam's step ignores the size of the weights, which differs tenfold between checkpoints.
+    matrices = [p.detach() for p in stage if p.ndim > 1] or [p.detach() for p in stage]
+    rms = math.sqrt(sum(p.square().sum().item() for p in matrices) / sum(map(Tensor.numel, matrices)))
+    return rms * (TRANSFORMER_PACE if backbone.has_class_token else CONVOLUTIONAL_PACE)
 
 
 class ScheduledOptimizer:
     """Learning rates live in one tensor on the device, where a replayed CUDA graph sees them."""
 
-    def __init__(
-        self, groups: list[tuple[list[nn.Parameter], float]], recipe: Recipe, device: torch.device
-    ) -> None:
-        """``groups`` pairs parameters with their share of the recipe's learning rate."""
+    def __init__(self, groups: Groups, recipe: Recipe, device: torch.device) -> None:
         self.recipe = recipe
         self.parameters = [parameter for parameters, _ in groups for parameter in parameters]
         options: list[dict[str, Any]] = []
@@ -45,10 +66,11 @@ class ScheduledOptimizer:
         torch.mul(self._shares, rate, out=self._rates)
         return rate
 
-    def step(self, gradients: list[Tensor | None]) -> None:
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+    def step(self, gradients: dict[Tensor, Tensor]) -> None:
+        for parameter in self.parameters:
+            gradient = gradients[parameter]
             # The fused kernels walk raw memory, so the two layouts must match.
-            if gradient is not None and gradient.stride() != parameter.stride():
+            if gradient.stride() != parameter.stride():
                 gradient = torch.empty_like(parameter).copy_(gradient)
             parameter.grad = gradient
         self._optimizer.step()

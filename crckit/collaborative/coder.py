@@ -1,0 +1,79 @@
+"""A fitted collaborative classifier for one region: its dictionary, settings and calibration."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crckit.collaborative import rules
+from crckit.collaborative.calibration import transformed
+from crckit.collaborative.dictionary import Dictionary, unit_rows
+from crckit.collaborative.solvers import Solver, solve
+
+
+@dataclass(eq=False, repr=False)
+class Coder:
+    """The fields are all that is pickled or saved; each device factorises them on first use."""
+
+    atoms: Tensor
+    targets: Tensor
+    scales: Tensor
+    kernel_gamma: float
+    intercept: float
+    alpha: float
+    gamma: float
+    rule: str
+    robust: bool
+    transform: str
+    sharpness: float
+
+    def __post_init__(self) -> None:
+        self.solvers: dict[torch.device, Solver] = {}
+        self._stiffness: dict[torch.device, Tensor] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "solvers": {}, "_stiffness": {}}
+
+    def solver(self, device: torch.device) -> Solver:
+        if device not in self.solvers:
+            parts = (part.to(device) for part in (self.atoms, self.targets, self.scales))
+            dictionary = Dictionary(*parts, kernel_gamma=self.kernel_gamma)
+            self.solvers[device] = solve(dictionary, self.alpha, self.gamma)
+            dictionary.forget_products()
+        return self.solvers[device]
+
+    def scores(self, rows: Tensor) -> Tensor:
+        """Give each class's score under the rule: (n_rows, n_classes), the least best."""
+        return rules.class_scores(self.solver(rows.device), self._drivers(rows), (self.rule,))[0]
+
+    def residuals(self, rows: Tensor) -> Tensor:
+        """Give each class's squared error in rebuilding the unit rows, by the plain code."""
+        return rules.class_scores(self.solver(rows.device), self._queries(rows), ("residual",))[0]
+
+    def logits(self, scores: Tensor) -> Tensor:
+        return self.sharpness * transformed(scores, self.transform)
+
+    def weights(self, rows: Tensor) -> Tensor:
+        """Give the (n_rows, n_atoms) weights of the unit training rows in each row's code."""
+        solver = self.solver(rows.device)
+        dictionary = solver.dictionary
+        codes = solver.codes(self._drivers(rows).to(solver.dtype))
+        return codes.T * dictionary.scales[dictionary.targets]
+
+    def training_rows(self) -> Tensor:
+        """The rows that made the atoms; at unit length if there is no intercept."""
+        rows = self.atoms / self.scales[self.targets, None]
+        return rows[:, :-1] * (self.intercept / rows[:, -1:]) if self.intercept else rows
+
+    def _queries(self, rows: Tensor) -> Tensor:
+        return unit_rows(rows, self.solver(rows.device).dtype, self.intercept)
+
+    def _drivers(self, rows: Tensor) -> Tensor:
+        """The queries whose plain codes are the codes of ``rows``."""
+        queries = self._queries(rows)
+        if not self.robust:
+            return queries
+        if rows.device not in self._stiffness:
+            self._stiffness[rows.device] = rules.robust_stiffness(self.solver(rows.device))
+        return rules.robust_queries(queries, self._stiffness[rows.device])

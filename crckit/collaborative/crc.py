@@ -1,0 +1,89 @@
+"""CRC (Zhang, Yang and Feng, 2011)."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.utils.multiclass import unique_labels
+
+from crckit.checks import check_number, check_option
+from crckit.collaborative.head import CollaborativeHead
+
+RULES = ("residual", "regularized")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class RidgeCodedHead(CollaborativeHead):
+    """CRC's parameters, which PCRC and DML-CRC share."""
+
+    rule: str = "auto"
+    kernel: str = "linear"
+    kernel_gamma: float | str = "auto"
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        check_option("rule", self.rule, "auto", *RULES)
+        check_option("kernel", self.kernel, "linear", "rbf")
+        check_number("kernel_gamma", self.kernel_gamma, also=("auto",))
+
+    def _method(self) -> dict[str, Any]:
+        rbf_gamma = None if self.kernel_gamma == "auto" else float(self.kernel_gamma)
+        return {
+            "rules": RULES if self.rule == "auto" else (self.rule,),
+            "kernel_gamma": rbf_gamma if self.kernel == "rbf" else 0.0,
+        }
+
+
+class CRCClassifier(RidgeCodedHead):
+    """Collaborative representation: rebuild a query from all samples, and see which class did it.
+
+    The code is ``a = (XXᵀ + λI)⁻¹Xy``. The class with the least score wins, and
+    ``decision_function`` gives the scores negated.
+
+    Parameters
+    ----------
+    rule : "auto", "residual" or "regularized", default="auto"
+        The score is ``‖y − Xₖᵀaₖ‖²``, or that over ``‖aₖ‖²`` as in the paper. ``"auto"`` chooses
+        by leave-one-out.
+    kernel : "linear" or "rbf", default="linear"
+        ``"rbf"`` needs an N×N matrix.
+    kernel_gamma : float or "auto", default="auto"
+        The RBF is ``exp(−kernel_gamma ‖x − y‖²)``; ``"auto"`` is one over the mean squared
+        distance between the unit rows.
+    alpha, class_weight, fit_intercept, device
+        See :class:`CollaborativeHead`, which also lists the attributes.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> X, y = load_digits(return_X_y=True)
+    >>> CRCClassifier(kernel="rbf").fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.97
+    True
+    """
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """Add samples, of known classes or new ones.
+
+        The first call is :meth:`fit`. Later calls keep its ``alpha_``, ``rule_`` and
+        ``fit_intercept_``, and give what a fit to all the rows would at those values. ``classes``
+        is only checked: ``classes_`` holds the classes seen so far.
+        """
+        if classes is not None and len(unknown := np.setdiff1d(unique_labels(y), classes)):
+            raise ValueError(f"y holds {unknown.tolist()}, which classes does not list.")
+        if not hasattr(self, "coders_"):
+            return self.fit(X, y)
+        return self._all_or_nothing(lambda head: head._add(X, y), start_afresh=False)
+
+    def _add(self, X: Any, y: Any) -> None:
+        new_rows = self._checked_features(X).view(self.view)
+        y = self._checked_labels(y, len(new_rows))
+        (coder,) = self.coders_
+        first_order = self.atom_rows_.argsort()
+        rows = torch.cat([coder.training_rows()[first_order], new_rows])
+        old_labels = self.classes_[coder.targets.numpy()[first_order]]
+        unique_labels(self.classes_, y)  # refuses text beside numbers
+        self.classes_, targets = np.unique(np.concatenate([old_labels, y]), return_inverse=True)
+        kept = {"alpha": self.alpha_, "rules": (self.rule_,), "fit_intercept": self.fit_intercept_}
+        plan = replace(self._plan(targets), **kept)  # type: ignore[arg-type]
+        self._keep(self._try(rows, targets, plan, self._device_for(X)))

@@ -1,0 +1,168 @@
+"""What the collaborative estimators share: fitting, calibrated prediction and inspection."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from crckit.checks import check_count, check_number, check_option
+from crckit.collaborative.coder import Coder
+from crckit.collaborative.selection import SEARCH_TRIALS, Outcome, Plan, fit_coders
+from crckit.collaborative.trials import make_trials
+from crckit.head import Head
+from crckit.inputs import Features
+from crckit.labels import class_weights
+from extractors.devices import explain_out_of_memory, resolve_device
+
+_EXPLAINED_VALUES = 2**24
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class CollaborativeHead(Head):
+    """The base of CRC, ProCRC and PCRC. Rows are scaled to unit length and are not centred.
+
+    Parameters
+    ----------
+    alpha : float or "auto", default="auto"
+        The ridge penalty λ. ``"auto"`` takes the best of 0.001 to 100 by exact leave-one-out. A
+        number gives the published method: it also turns the next two off unless they are set.
+    class_weight : "auto", "balanced", dict or None, default="auto"
+        Scales each class's rows by the root of its weight. ``"auto"`` is ``"balanced"``.
+    fit_intercept : "auto" or bool, default="auto"
+        Join a constant column, without which y and −y score alike. ``"auto"`` does so when
+        leave-one-out clearly prefers it.
+    device
+        See :class:`Head`.
+
+    Attributes
+    ----------
+    alpha_ : float
+    rule_ : str
+    fit_intercept_ : bool
+    loo_score_ : float
+        Leave-one-out accuracy under the class weights, on up to 2,048 rows (512 at a fixed
+        ``alpha``). A row's near-copies leave with it. NaN if no class has two distinct rows.
+    """
+
+    alpha: float | str = "auto"
+    class_weight: Any = "auto"
+    fit_intercept: bool | str = "auto"
+
+    @abstractmethod
+    def _method(self) -> dict[str, Any]:
+        """The fields of a :class:`Plan` that tell the methods apart."""
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        check_number("alpha", self.alpha, also=("auto",))
+        check_option("fit_intercept", self.fit_intercept, "auto", True, False)
+
+    def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
+        self._keep(self._try(features.view(self.view), targets, self._plan(targets), device))
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self._pooled_logits(coder.scores(rows) for coder, rows in self._pairs(features))
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Give minus the best class's squared residual: low for a row of no known class."""
+
+        def score(batch: Tensor) -> Tensor:
+            return -self._average(c.residuals(rows).amin(1) for c, rows in self._pairs(batch))
+
+        return self._map(X, score)
+
+    def explain(self, X: Any, n_samples: int = 5) -> tuple[np.ndarray, np.ndarray]:
+        """Find the training samples that do most to rebuild each row of ``X``.
+
+        Returns
+        -------
+        indices : ndarray of shape (n_rows, n_samples)
+            Rows of the training data, from the largest weight in size to the smallest.
+        weights : ndarray of shape (n_rows, n_samples)
+            Their signed weights, for rows scaled to unit length.
+        """
+        check_is_fitted(self)
+        check_count("n_samples", n_samples)
+        count = min(n_samples, len(self.atom_rows_))
+
+        def largest(batch: Tensor) -> Tensor:
+            weights = self._average(coder.weights(rows) for coder, rows in self._pairs(batch))
+            atoms = weights.abs().topk(count).indices
+            return torch.stack([atoms.double(), weights.gather(1, atoms).double()], dim=1)
+
+        found = self._map(X, largest, max(1, _EXPLAINED_VALUES // len(self.atom_rows_)))
+        return self.atom_rows_[found[:, 0].astype(int)], found[:, 1]
+
+    def loo_predict(self) -> np.ndarray:
+        """Predict each training row from all the others. Rows that disagree may be mislabelled."""
+        check_is_fitted(self)
+        device = resolve_device(self.device)
+        dictionary = self.coders_[-1].solver(device).dictionary
+        predicted = np.empty(len(self.atom_rows_), dtype=int)
+        for positions in torch.arange(len(predicted), device=device).split(4 * SEARCH_TRIALS):
+            trials = make_trials(dictionary, positions, every_row=True)
+            scores = (trials.scores(c.solver(device), (c.rule,))[0] for c in self.coders_)
+            rows = self.atom_rows_[trials.positions.cpu().numpy()]
+            predicted[rows] = self._pooled_logits(scores).argmax(1).cpu().numpy()
+        return self.classes_[predicted]
+
+    def _class_scores(self, features: Tensor) -> Tensor:
+        if len(self.coders_) > 1:
+            return self.logits(features)
+        ((coder, rows),) = self._pairs(features)
+        return -coder.scores(rows)
+
+    def _class_weight(self) -> Any:
+        if isinstance(self.class_weight, str) and self.class_weight == "auto":
+            return "balanced" if self.alpha == "auto" else None
+        return self.class_weight
+
+    def _plan(self, targets: np.ndarray) -> Plan:
+        alpha = None if self.alpha == "auto" else float(self.alpha)
+        weights = torch.as_tensor(class_weights(self._class_weight(), self.classes_, targets))
+        by_default = None if alpha is None else False
+        intercept = by_default if self.fit_intercept == "auto" else bool(self.fit_intercept)
+        return Plan(alpha=alpha, class_weights=weights, fit_intercept=intercept, **self._method())
+
+    def _try(
+        self,
+        rows: Tensor,
+        targets: np.ndarray,
+        plan: Plan,
+        device: torch.device,
+        honest: Tensor | None = None,
+    ) -> Outcome:
+        with explain_out_of_memory("Set the head's device to 'cpu'."):
+            return fit_coders(_as_regions(rows), torch.as_tensor(targets), plan, device, honest)
+
+    def _keep(self, outcome: Outcome) -> None:
+        self.coders_: list[Coder] = outcome.coders
+        self.atom_rows_: np.ndarray = outcome.order.numpy()
+        coder, trials = self.coders_[0], outcome.trials
+        self.alpha_, self.rule_, self.fit_intercept_ = coder.alpha, coder.rule, bool(coder.intercept)
+        self._fit_pooling(outcome)
+        pooled = self._pooled_logits(outcome.scores) if len(trials) else None
+        self.loo_score_ = np.nan if pooled is None else trials.accuracy(-pooled)
+
+    def _pairs(self, features: Tensor) -> Iterable[tuple[Coder, Tensor]]:
+        return zip(self.coders_, _as_regions(features).unbind(1), strict=True)
+
+    # A head with several regions overrides these three.
+
+    def _fit_pooling(self, outcome: Outcome) -> None:
+        pass
+
+    def _pooled_logits(self, scores: Iterable[Tensor]) -> Tensor:
+        return self.coders_[0].logits(next(iter(scores)))
+
+    def _average(self, values: Iterable[Tensor]) -> Tensor:
+        return next(iter(values))
+
+
+def _as_regions(features: Tensor) -> Tensor:
+    return features if features.ndim == 3 else features[:, None]

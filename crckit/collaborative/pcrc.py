@@ -1,0 +1,111 @@
+"""PCRC (Zhu, Zhang, Hu and Shiu, 2012): a CRC for each region, and a vote."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+from torch import Tensor
+from torch.nn import functional as F
+
+from crckit.checks import check_option
+from crckit.collaborative.calibration import calibrate
+from crckit.collaborative.crc import RidgeCodedHead
+from crckit.collaborative.selection import Outcome
+from extractors.encoder import View
+
+_TIE_BREAK = 1e-9
+_SUM_TO_ONE = 1e3  # the weight of that constraint among the least-squares rows
+_EVENNESS = 1e-2  # a ridge that shares the weight between layers that vote alike
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PCRCClassifier(RidgeCodedHead):
+    """Patch-based CRC: each region is coded over the same region of the training images.
+
+    The regions vote, and each layer (scale) has a weight, fitted to leave-one-out votes. On a
+    single region it is :class:`CRCClassifier`.
+
+    Parameters
+    ----------
+    voting : "soft" or "hard", default="soft"
+        A region votes with its probabilities, or as published for one class; ties between hard
+        votes then go to the soft ones.
+    layer_sizes : sequence of int or None, default=None
+        How many consecutive regions each layer has. None follows the extractor; a plain array is
+        then one region.
+    alpha, rule, kernel, kernel_gamma, class_weight, fit_intercept, device
+        See :class:`CRCClassifier`. All regions share ``alpha_`` and ``rule_``.
+
+    Attributes
+    ----------
+    layer_weights_ : ndarray of shape (n_layers,)
+        Non-negative, and summing to one.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> X, y = load_digits(return_X_y=True)
+    >>> halves = PCRCClassifier(layer_sizes=[2], kernel="rbf").fit(X[::2], y[::2])
+    >>> halves.score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+    view: ClassVar[View] = "regions"
+
+    voting: str = "soft"
+    layer_sizes: Sequence[int] | None = None
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        check_option("voting", self.voting, "soft", "hard")
+
+    def region_votes(self, features: Tensor) -> Tensor:
+        """Give each region's weighted vote for each class: (n, n_regions, n_classes)."""
+        votes = self._votes(coder.scores(rows) for coder, rows in self._pairs(features))
+        return torch.stack([w * v for w, v in zip(self._region_weights(), votes, strict=True)], 1)
+
+    def _fit_pooling(self, outcome: Outcome) -> None:
+        trials, n_layers = outcome.trials, len(self.layer_sizes_)
+        self.voting_ = self.voting
+        self.layer_weights_ = np.full(n_layers, 1 / n_layers)
+        self.sharpness_ = 1.0
+        if len(self.coders_) == 1 or not len(trials):
+            return
+        votes = self._votes(outcome.scores)
+        layers = [sum(next(votes) for _ in range(size)) / size for size in self.layer_sizes_]
+        errors = torch.stack(layers) - F.one_hot(trials.targets, len(self.classes_))  # type: ignore[arg-type]
+        errors = (errors * trials.weights.sqrt()[:, None]).flatten(1).cpu().numpy()
+        ridge = _EVENNESS * np.eye(n_layers)
+        system = np.vstack([errors.T, ridge, np.full(n_layers, _SUM_TO_ONE)])
+        weights, _ = nnls(system, np.append(np.zeros(len(system) - 1), _SUM_TO_ONE))
+        self.layer_weights_ = weights / weights.sum()
+        scores = (-self._pooled_logits(outcome.scores)).exp()
+        _, self.sharpness_ = calibrate(scores, trials.targets, trials.weights, ("log",))
+
+    def _pooled_logits(self, scores: Iterable[Tensor]) -> Tensor:
+        if len(self.coders_) == 1:
+            return super()._pooled_logits(scores)
+        # A class without a hard vote is unlikely, not impossible.
+        floor = 0.1 / len(self.coders_) if self.voting_ == "hard" else 1e-300
+        return self.sharpness_ * (self._average(self._votes(scores)) + floor).log()
+
+    def _votes(self, scores: Iterable[Tensor]) -> Iterator[Tensor]:
+        for coder, region_scores in zip(self.coders_, scores, strict=True):
+            soft = coder.logits(region_scores).softmax(1)
+            if self.voting_ == "hard":
+                yield F.one_hot(region_scores.argmin(1), soft.shape[1]) + _TIE_BREAK * soft
+            else:
+                yield soft
+
+    def _average(self, values: Iterable[Tensor]) -> Tensor:
+        weighted = (w * v for w, v in zip(self._region_weights(), values, strict=True))
+        return sum(weighted, start=next(weighted))
+
+    def _region_weights(self) -> list[float]:
+        return np.repeat(self.layer_weights_ / self.layer_sizes_, self.layer_sizes_).tolist()
+
+    def _rows_at_once(self) -> int:
+        return 2**12

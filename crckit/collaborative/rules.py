@@ -1,0 +1,64 @@
+"""From a solver's sums to each class's score. The least score wins."""
+
+import torch
+from torch import Tensor
+
+from crckit.collaborative.solvers import ClassSums, Solver
+
+TINY = 1e-30  # scores and code norms stay above it, so that ratios and logarithms are finite
+ROBUST_STEPS = 10
+ROBUST_FLOOR = 1e-4  # ε: the least residual that a feature is weighted by
+_CHUNK_VALUES = 2**21  # small enough for the sums to run in the processor's cache
+_MIN_CHUNK, _MAX_CHUNK_VALUES = 512, 2**25
+
+
+def class_scores(
+    solver: Solver, queries: Tensor, rules: tuple[str, ...], left_out: Tensor | None = None
+) -> Tensor:
+    """Score the classes under each of ``rules``: (n_rules, n_queries, n_classes), in float64."""
+    size = min(_MIN_CHUNK, _MAX_CHUNK_VALUES // solver.values_per_query)
+    size = max(1, size, _CHUNK_VALUES // solver.values_per_query)
+    pieces = []
+    for start in range(0, len(queries), size):
+        rows = slice(start, start + size)
+        chunk = queries[rows].to(solver.dtype)
+        sums = solver.sums(chunk, None if left_out is None else left_out[rows])
+        sums = ClassSums(*(part.double() for part in sums))
+        lengths = solver.dictionary.self_similarities(chunk.double())
+        pieces.append(torch.stack([_score(rule, sums, lengths, solver).T for rule in rules]))
+    return torch.cat(pieces, dim=1).clamp(min=TINY)
+
+
+def _score(rule: str, sums: ClassSums, lengths: Tensor, solver: Solver) -> Tensor:
+    match, energy, code_norm = sums
+    if rule == "probabilistic":  # ProCRC's ‖ŷ − ŷₖ‖²; class k's own equations give ŷ·ŷₖ
+        agreement = (match - solver.gamma * energy - solver.alpha * code_norm) / solver.coupling
+        return agreement.sum(0) - 2 * agreement + energy
+    residual = lengths - 2 * match + energy
+    return residual / code_norm.clamp(min=TINY) if rule == "regularized" else residual
+
+
+def robust_stiffness(solver: Solver) -> Tensor:
+    """C, for which ŷ = Cu when the penalties alone balance a weighted residual u."""
+    atoms = solver.dictionary.atoms
+    identity = torch.eye(atoms.shape[1], dtype=torch.float64, device=atoms.device)
+    hat = torch.cat([solver.rebuild(rows.to(solver.dtype)) for rows in identity.split(256)]).double()
+    return torch.linalg.solve(identity - hat, hat)
+
+
+def robust_queries(queries: Tensor, stiffness: Tensor) -> Tensor:
+    """Give the queries whose plain codes are the ℓ₁ codes of ``queries``.
+
+    Each reweighting step solves ``(V⁻¹ + C)u = y`` with ``V⁻¹ = 2 max(|y − ŷ|, ε)``. The last
+    step's code is the plain code of ``ŷ + u``.
+    """
+    pieces = []
+    for chunk in queries.double().split(max(1, _CHUNK_VALUES // stiffness.numel())):
+        slack = torch.ones_like(chunk)
+        for _ in range(1 + ROBUST_STEPS):
+            factor = torch.linalg.cholesky(stiffness + slack.diag_embed())
+            force = torch.cholesky_solve(chunk[:, :, None], factor)[:, :, 0]
+            residual = slack * force
+            slack = 2 * residual.abs().clamp(min=ROBUST_FLOOR)
+        pieces.append(chunk - residual + force)
+    return torch.cat(pieces)

@@ -1,0 +1,161 @@
+"""Fit a coder to each region, with every open setting chosen by leave-out trials."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crckit.collaborative.calibration import TRANSFORMS, calibrate
+from crckit.collaborative.coder import Coder
+from crckit.collaborative.dictionary import Dictionary, class_order, unit_rows, working_dtype
+from crckit.collaborative.solvers import solve
+from crckit.collaborative.trials import Trials, make_trials, pick_rows
+
+ALPHAS = tuple(float(f"{10 ** (half / 2):.2g}") for half in range(-6, 5))  # 0.001 to 100
+UNTESTED_ALPHA = 0.1  # when no class has a second sample
+SEARCH_TRIALS, CALIBRATION_TRIALS = 2048, 512
+_SEARCHED_REGIONS = 6
+_INTERCEPT_ROWS, _INTERCEPT_ALPHAS = 600, (0.01, 1.0)
+_TIE = 1e-4
+_LEAST_CLASS_WEIGHT = 1e-12
+_CHUNK_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An estimator's parameters. None, or more than one rule, is left to the trials."""
+
+    alpha: float | None
+    rules: tuple[str, ...]
+    class_weights: Tensor
+    fit_intercept: bool | None
+    gamma: float = 0.0
+    kernel_gamma: float | None = 0.0
+    robust: bool = False
+
+
+@dataclass
+class Outcome:
+    coders: list[Coder]
+    order: Tensor  # the training row of each atom
+    trials: Trials
+    scores: list[Tensor]  # each region's (n_trials, n_classes)
+
+
+def fit_coders(
+    regions: Tensor, targets: Tensor, plan: Plan, device: torch.device, honest: Tensor | None = None
+) -> Outcome:
+    """Fit to (n_rows, n_regions, n_features), trying only the ``honest`` rows if they are given."""
+    n_regions = regions.shape[1]
+    if plan.fit_intercept is None:
+        plan = replace(plan, fit_intercept=_prefers_intercept(regions[:, -1], targets, plan, device))
+    order = class_order(targets)
+    intercepts = [_intercept(rows) if plan.fit_intercept else 0.0 for rows in regions.unbind(1)]
+    dictionaries = [
+        build_dictionary(rows, targets, order, plan, intercept, device)
+        for rows, intercept in zip(regions.unbind(1), intercepts, strict=True)
+    ]
+    among = None if honest is None else order.argsort()[honest].to(device)
+    limit = SEARCH_TRIALS // min(n_regions, 2) if plan.alpha is None else CALIBRATION_TRIALS
+    trials = make_trials(dictionaries[-1], pick_rows(dictionaries[-1].targets, limit, among))
+    alpha = plan.alpha or _best_alpha(dictionaries, trials, plan)
+
+    solvers, scores = [], []
+    for dictionary in dictionaries:
+        solvers.append(solve(dictionary, alpha, plan.gamma))
+        dictionary.forget_products()
+        scores.append(trials.scores(solvers[-1], plan.rules))
+    best = int(np.sum([_merits(trials, s) for s in scores], 0).argmax()) if plan.rules[1:] else 0
+    # The robust form borrows the plain form's temperature, so it must not depend on the scale.
+    transforms = ("standard", "log") if plan.robust else TRANSFORMS
+    coders = []
+    for solver, intercept, by_rule in zip(solvers, intercepts, scores, strict=True):
+        dictionary = solver.dictionary
+        coder = Coder(
+            dictionary.atoms.cpu(),
+            targets[order],
+            dictionary.scales.cpu(),
+            dictionary.kernel_gamma,
+            intercept,
+            alpha,
+            plan.gamma,
+            plan.rules[best],
+            plan.robust,
+            *calibrate(by_rule[best], trials.targets, trials.weights, transforms),
+        )
+        coder.solvers[device] = solver
+        coders.append(coder)
+    return Outcome(coders, order, trials, [by_rule[best] for by_rule in scores])
+
+
+def build_dictionary(
+    rows: Tensor, targets: Tensor, order: Tensor, plan: Plan, intercept: float, device: torch.device
+) -> Dictionary:
+    """Sort, normalise and weight ``rows``, a piece at a time so that one copy is enough."""
+    n_rows, width = len(rows), rows.shape[1] + bool(intercept)
+    dtype = working_dtype(n_rows, width if plan.kernel_gamma == 0 else max(width, n_rows))
+    scales = plan.class_weights.clamp(min=_LEAST_CLASS_WEIGHT).sqrt().to(device, dtype)
+    sorted_targets = targets[order].to(device)
+    atoms = torch.empty(n_rows, width, dtype=dtype, device=device)
+    size = max(1, _CHUNK_VALUES // width)
+    for piece, chosen in zip(atoms.split(size), order.split(size), strict=True):
+        piece.copy_(unit_rows(rows.index_select(0, chosen).to(device), dtype, intercept))
+    kernel_gamma = plan.kernel_gamma
+    if kernel_gamma is None:  # one over the mean squared distance between rows
+        kernel_gamma = 1 / max(2 * float(atoms.var(0, correction=0).sum()), 1e-6)
+    atoms *= scales[sorted_targets, None]
+    return Dictionary(atoms, sorted_targets, scales, kernel_gamma)
+
+
+def is_clear_gain(gains: Tensor, weights: Tensor) -> bool:
+    """Whether paired differences between trials average more than two standard errors."""
+    mean = weights @ gains
+    return bool(mean > 2 * torch.linalg.vector_norm(weights * (gains - mean)) + _TIE)
+
+
+def _best_alpha(dictionaries: list[Dictionary], trials: Trials, plan: Plan) -> float:
+    if not len(trials):
+        return UNTESTED_ALPHA
+    searched = np.unique(np.linspace(0, len(dictionaries) - 1, _SEARCHED_REGIONS).astype(int))
+    merits = np.zeros((len(ALPHAS), len(plan.rules)))
+    for region in searched:
+        for row, alpha in zip(merits, ALPHAS, strict=True):
+            solver = solve(dictionaries[region], alpha, plan.gamma)
+            row += _merits(trials, trials.scores(solver, plan.rules))
+    best = merits.max(1) / len(searched)
+    return ALPHAS[np.flatnonzero(best >= best.max() - _TIE)[-1]]  # a tie goes to the larger
+
+
+def _merits(trials: Trials, scores: Tensor) -> list[float]:
+    return [trials.smooth_accuracy(by_rule) if len(trials) else 0.0 for by_rule in scores]
+
+
+def _intercept(rows: Tensor) -> float:
+    """A constant as large as a typical row."""
+    size = max(1, _CHUNK_VALUES // rows.shape[1])
+    total = sum(float(torch.linalg.vector_norm(r.double(), dim=1).sum()) for r in rows.split(size))
+    return total / len(rows) or 1.0
+
+
+def _prefers_intercept(rows: Tensor, targets: Tensor, plan: Plan, device: torch.device) -> bool:
+    """Try both on a sample. Without a constant column, y and −y score alike."""
+    among = torch.nonzero(targets < _INTERCEPT_ROWS // 6)[:, 0]  # several rows of each class
+    sample = pick_rows(targets, _INTERCEPT_ROWS, among)
+    rows, targets = rows[sample], targets[sample]
+    counts = targets.bincount().double()
+    plan = replace(plan, class_weights=counts.mean() / counts)
+    order = class_order(targets)
+    plain, shifted = (
+        build_dictionary(rows, targets, order, plan, constant, device)
+        for constant in (0.0, _intercept(rows))
+    )
+    trials = make_trials(shifted, torch.arange(len(rows), device=device))
+
+    def hits(dictionary: Dictionary) -> Tensor:
+        solvers = (solve(dictionary, alpha, plan.gamma) for alpha in _INTERCEPT_ALPHAS)
+        scores = torch.cat([trials.scores(solver, plan.rules) for solver in solvers])
+        right = (scores.argmin(2) == trials.targets).double()
+        return right[(right @ trials.weights).argmax()]
+
+    return bool(len(trials)) and is_clear_gain(hits(shifted) - hits(plain), trials.weights)

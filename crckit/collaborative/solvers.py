@@ -1,0 +1,296 @@
+"""Exact codes for CRC and ProCRC, with exact leave-out, in the cheapest of three forms.
+
+With atoms X, G = XXᵀ and B its class blocks, the code of a query y is
+
+    a = (cG + γB + λI)⁻¹ X y,   c = 1 + γ(K − 2),
+
+and γ = 0 is CRC. If P is that inverse, leaving out the atoms S turns a into
+``a − P[:, S] P[S, S]⁻¹ a[S]``. With D = γB + λI, Z = D⁻¹X and W = (I + cXᵀZ)⁻¹, Woodbury's identity
+gives ``a = Z W y`` and ``P = D⁻¹ − c Z W Zᵀ``, so no N×N matrix is needed.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from crckit.collaborative.dictionary import Dictionary
+from crckit.collaborative.products import inner
+from extractors.devices import free_memory
+
+# Past these, float32 would change labels.
+_MAX_FLOAT32_CONDITION = 1e5  # for the products that make the system
+_MAX_FLOAT32_GAIN = 2e3  # the inverse's norm, for scoring
+
+
+class ClassSums(NamedTuple):
+    """All that the rules need, as (n_classes, n_queries). Class k rebuilds ``ŷₖ = Xₖᵀaₖ``."""
+
+    match: Tensor  # y·ŷₖ
+    energy: Tensor  # ‖ŷₖ‖²
+    code_norm: Tensor  # ‖aₖ‖²
+
+
+class _NeedsFloat64(Exception):
+    pass
+
+
+class Solver(ABC):
+    """The factorised system of one dictionary at one ``alpha`` (λ) and ``gamma`` (γ)."""
+
+    dtype: torch.dtype  # of the queries and the scoring
+
+    def __init__(self, dictionary: Dictionary, alpha: float, gamma: float) -> None:
+        self.dictionary, self.alpha, self.gamma = dictionary, alpha, gamma
+        self.coupling = 1 + gamma * (dictionary.n_classes - 2)  # c
+        try:
+            self._factorise(dictionary.atoms.dtype)
+        except _NeedsFloat64:
+            self._factorise(torch.float64)
+
+    @abstractmethod
+    def _factorise(self, dtype: torch.dtype) -> None: ...
+
+    @abstractmethod
+    def codes(self, queries: Tensor) -> Tensor:
+        """Give the (n_atoms, n_queries) codes."""
+
+    @abstractmethod
+    def sums(self, queries: Tensor, left_out: Tensor | None = None) -> ClassSums:
+        """Code each query without its (n_queries, group_size) ``left_out`` atoms, of one class."""
+
+    @property
+    def values_per_query(self) -> int:
+        return len(self.dictionary.atoms)
+
+    def rebuild(self, queries: Tensor) -> Tensor:
+        """Give ŷ = Xᵀa for each query."""
+        return self.codes(queries).T @ self.dictionary.atoms_as(self.dtype)
+
+    def _invert(self, system: Tensor) -> Tensor:
+        """Invert ``system + λI`` in its dtype, and choose the dtype for scoring."""
+        system = system.clone()
+        system.diagonal().add_(self.alpha)
+        factor, failed = torch.linalg.cholesky_ex(system)
+        if failed and system.dtype == torch.float32:
+            raise _NeedsFloat64
+        if failed:
+            raise ValueError(f"alpha={self.alpha:g} is too small to solve with these samples.")
+        inverse = torch.cholesky_inverse(factor).mT  # symmetric; this way round it is contiguous
+        self.dtype = self.dictionary.atoms.dtype
+        if self.dtype == torch.float32:
+            gain = _spectral_norm(inverse)
+            if system.dtype == torch.float32:
+                condition = gain * _spectral_norm(system)
+                if not (condition < _MAX_FLOAT32_CONDITION and gain < _MAX_FLOAT32_GAIN):
+                    raise _NeedsFloat64
+            elif gain >= _MAX_FLOAT32_GAIN:
+                self.dtype = torch.float64
+        return inverse
+
+    def _damped_inverse(self, blocks: Tensor) -> Tensor:
+        """λ(γ·block + λI)⁻¹ for a batch of square blocks."""
+        identity = torch.eye(blocks.shape[1], dtype=torch.float64, device=blocks.device)
+        return torch.linalg.inv(self.gamma / self.alpha * blocks.double() + identity).to(blocks)
+
+    def _in_class_order(self, *parts: Tensor) -> ClassSums:
+        return ClassSums(*(part[self.dictionary.places] for part in parts))
+
+
+class _CodeSolver(Solver):
+    """Sum up explicit codes, without rebuilding the query: ‖ŷₖ‖² = aₖᵀGₖₖaₖ."""
+
+    class_grams: list[Tensor]
+
+    @abstractmethod
+    def codes_without(self, queries: Tensor, left_out: Tensor) -> Tensor:
+        """Give the (n_atoms, n_queries) codes with each query's ``left_out`` atoms removed."""
+
+    def sums(self, queries: Tensor, left_out: Tensor | None = None) -> ClassSums:
+        similarities = self.dictionary.similarities(queries)
+        if left_out is None:
+            codes = self._codes_from(queries, similarities)
+        else:
+            codes = self.codes_without(queries, left_out)
+        by_class = self.dictionary.by_class
+        parts = [
+            [(a * values).sum(1) for values in (k, grams @ a, a)]
+            for a, k, grams in zip(by_class(codes), by_class(similarities), self.class_grams, strict=True)
+        ]
+        return self._in_class_order(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _codes_from(self, queries: Tensor, similarities: Tensor) -> Tensor:
+        return self.codes(queries)
+
+
+class SampleSolver(_CodeSolver):
+    """Invert the N×N system: for kernels, and for fewer samples than features."""
+
+    def _factorise(self, dtype: torch.dtype) -> None:
+        dictionary = self.dictionary
+        system = dictionary.gram(dtype)
+        if self.gamma:
+            same_class = dictionary.targets[:, None] == dictionary.targets
+            system = system * (self.coupling + self.gamma * same_class.to(dtype))
+        self.inverse = self._invert(system).to(self.dtype)
+        self.class_grams = [grams.to(self.dtype) for grams in dictionary.class_grams(dtype)]
+
+    def codes(self, queries: Tensor) -> Tensor:
+        return self._codes_from(queries, self.dictionary.similarities(queries))
+
+    def codes_without(self, queries: Tensor, left_out: Tensor) -> Tensor:
+        codes = self.codes(queries).T  # (n_queries, n_atoms)
+        block = self.inverse[left_out[:, :, None], left_out[:, None]]
+        shift = _solve_each(block, codes.gather(1, left_out))
+        for atom, amount in zip(left_out.T, shift.T, strict=True):
+            codes = codes - amount[:, None] * self.inverse[atom]
+        return codes.scatter(1, left_out, 0).T.contiguous()
+
+    def _codes_from(self, queries: Tensor, similarities: Tensor) -> Tensor:
+        return inner(self.inverse, similarities.T)
+
+
+class FeatureSolver(_CodeSolver):
+    """Invert the d×d system. It holds λZ, λD⁻¹ and W/λ, whose sizes do not grow as λ shrinks."""
+
+    def _factorise(self, dtype: torch.dtype) -> None:
+        dictionary = self.dictionary
+        atoms, grams = dictionary.atoms_as(dtype), dictionary.class_grams(dtype)
+        if self.gamma:
+            damping = [self._damped_inverse(block) for block in grams]
+            pairs = zip(damping, dictionary.by_class(atoms), strict=True)
+            damped = torch.cat([(factor @ block).flatten(0, 1) for factor, block in pairs])
+            system = self.coupling * inner(atoms.T, damped.T)
+            system = (system + system.T) / 2
+        else:
+            damping, damped, system = [], atoms, dictionary.scatter(dtype)
+        self.projector = inner(damped, self._invert(system)).to(self.dtype)  # Z W
+        self.damped = damped.to(self.dtype) if self.gamma else dictionary.atoms_as(self.dtype)
+        self.class_grams = [block.to(self.dtype) for block in grams]
+        self.damping = [block.to(self.dtype) for block in damping]
+
+    def codes(self, queries: Tensor) -> Tensor:
+        return inner(self.projector, queries)
+
+    def codes_without(self, queries: Tensor, left_out: Tensor) -> Tensor:
+        damped, projector = self.damped[left_out], self.projector[left_out]  # (q, group, d)
+        classmates, damping = self._damping_rows(left_out)
+        own_block = damping @ (classmates[:, :, None] == left_out[:, None]).to(damping)
+        block = own_block - self.coupling * damped @ projector.mT  # λ P[S, S]
+        shift = _solve_each(block, (projector @ queries[:, :, None])[:, :, 0])[:, None]
+        codes = self.codes(queries + self.coupling * (shift @ damped)[:, 0])
+        codes = codes.scatter_add(0, classmates.T, -(shift @ damping)[:, 0].T)
+        return codes.scatter(0, left_out.T, 0)
+
+    def _damping_rows(self, left_out: Tensor) -> tuple[Tensor, Tensor]:
+        """The (q, n) atoms on which the left-out rows of λD⁻¹ can be non-zero, and those rows."""
+        if not self.gamma:
+            identity = torch.eye(left_out.shape[1], dtype=self.dtype, device=left_out.device)
+            return left_out, identity.expand(len(left_out), -1, -1)
+        dictionary = self.dictionary
+        place = dictionary.places[dictionary.targets[left_out[:, :1]]]
+        start, size, areas = dictionary.starts[place], dictionary.sizes[place], dictionary.sizes**2
+        steps = torch.arange(int(size.max()), device=left_out.device)
+        column = steps.minimum(size - 1)  # smaller classes are padded with zeros
+        row_start = (areas.cumsum(0) - areas)[place] + (left_out - start) * size
+        entries = torch.cat([block.flatten() for block in self.damping])
+        rows = entries[row_start[:, :, None] + column[:, None]] * (steps < size)[:, None]
+        return start + column, rows
+
+
+class ScatterSolver(Solver):
+    """Rebuild each class's share with one d×d matrix, so that cost stops growing with N."""
+
+    def _factorise(self, dtype: torch.dtype) -> None:
+        scatters = self.dictionary.class_scatters(dtype)
+        self.damping = self._damped_inverse(scatters) if self.gamma else None
+        shares = scatters if self.damping is None else scatters @ self.damping  # λXₖᵀZₖ
+        system = self.coupling * shares.sum(0, dtype=torch.float64).to(dtype)
+        inverse = self._invert((system + system.T) / 2)
+        self.inverse = inverse.double()  # W/λ
+        self.rebuilders = inner(shares.flatten(0, 1), inverse).to(self.dtype)  # XₖᵀZₖW, stacked
+
+    @property
+    def values_per_query(self) -> int:
+        return len(self.rebuilders)
+
+    def codes(self, queries: Tensor) -> Tensor:
+        pulls = self.inverse @ queries.double().T
+        blocks = [
+            atoms.double() @ (pulls if self.damping is None else self.damping[k].double() @ pulls)
+            for k, atoms in enumerate(self.dictionary.each_class())
+        ]
+        return torch.cat(blocks).to(self.dtype)
+
+    def rebuild(self, queries: Tensor) -> Tensor:
+        residuals = self.alpha * queries.double() @ self.inverse
+        return ((queries - residuals) / self.coupling).to(self.dtype)
+
+    def sums(self, queries: Tensor, left_out: Tensor | None = None) -> ClassSums:
+        drivers = queries.double()
+        if left_out is not None:
+            place = self.dictionary.places[self.dictionary.targets[left_out[:, 0]]]
+            own_share = self._left_out_share(drivers, left_out, place)
+            drivers = drivers + self.coupling * own_share
+        rebuilt = inner(drivers.to(self.dtype), self.rebuilders)
+        rebuilt = rebuilt.unflatten(1, (self.dictionary.n_classes, -1))  # (q, n_classes, d)
+        if left_out is not None:
+            own = torch.arange(len(place), device=place.device), place
+            rebuilt = rebuilt.index_put(own, -own_share.to(self.dtype), accumulate=True)
+        pulls = (drivers @ self.inverse).to(self.dtype)
+        match, pull = (torch.stack([queries, pulls], dim=1) @ rebuilt.mT).permute(1, 2, 0)
+        energy = torch.linalg.vector_norm(rebuilt, dim=2).square().T
+        # Class k's own equations, (γGₖₖ + λI)aₖ = XₖWy, give the norm of its code.
+        return self._in_class_order(match, energy, pull - self.gamma / self.alpha * energy)
+
+    def _left_out_share(self, queries: Tensor, left_out: Tensor, place: Tensor) -> Tensor:
+        """Z[S]ᵀ P[S, S]⁻¹ a[S]: what leaves the own class, and is offered to all of them."""
+        atoms = damped = self.dictionary.atoms[left_out].double()  # (q, group, d)
+        if self.damping is not None:
+            damped = torch.empty_like(atoms)
+            for k in place.unique():
+                damped[place == k] = atoms[place == k] @ self.damping[k].double()
+        projector = damped @ self.inverse
+        block = -(self.gamma / self.alpha * atoms + self.coupling * projector) @ damped.mT
+        block = block + torch.eye(block.shape[1], dtype=block.dtype, device=block.device)
+        shift = _solve_each(block, (projector @ queries[:, :, None])[:, :, 0])
+        return (shift[:, None] @ damped)[:, 0]
+
+
+def solve(dictionary: Dictionary, alpha: float, gamma: float, explicit_codes: bool = False) -> Solver:
+    """Factorise in the form that scores a query most cheaply."""
+    n_atoms, width = dictionary.atoms.shape
+    blocks = sum(count * size**2 for count, size in dictionary.buckets)
+    scatters = dictionary.n_classes * width**2
+    kind: type[Solver]
+    if dictionary.kernel_gamma or n_atoms <= width:
+        kind, n_values = SampleSolver, 4 * n_atoms**2
+    elif scatters < 2 * n_atoms * width + blocks and not explicit_codes:
+        kind, n_values = ScatterSolver, 3 * scatters
+    else:
+        kind, n_values = FeatureSolver, 4 * width**2 + 2 * n_atoms * width + 2 * blocks
+    require_memory(8 * n_values, dictionary.atoms.shape, bool(dictionary.kernel_gamma), dictionary.atoms.device)
+    return kind(dictionary, alpha, gamma)
+
+
+def require_memory(n_bytes: int, shape: tuple[int, ...], kernel: bool, device: torch.device) -> None:
+    if n_bytes > 2**28 and n_bytes > (free := free_memory(device)):
+        remedy = "kernel='linear', after Nystroem if need be" if kernel else "fewer features, by PCA"
+        raise MemoryError(
+            f"Solving for {shape[0]:,} samples of {shape[1]:,} features needs {n_bytes / 1e9:,.1f} "
+            f"GB, but {free / 1e9:,.1f} GB is free on the {device.type}. Use {remedy}, or fewer "
+            "samples."
+        )
+
+
+def _solve_each(blocks: Tensor, values: Tensor) -> Tensor:
+    return torch.linalg.solve(blocks.double(), values.double()).to(values.dtype)
+
+
+def _spectral_norm(matrix: Tensor) -> float:
+    """Estimate a symmetric matrix's largest eigenvalue, to within a small factor."""
+    vector = torch.arange(len(matrix), dtype=matrix.dtype, device=matrix.device).square().cos()
+    for _ in range(4):
+        vector = matrix.detach() @ (vector / torch.linalg.vector_norm(vector))
+    return float(torch.linalg.vector_norm(vector))

@@ -1,0 +1,1 @@
+"""Hierarchical graph attention over image regions (Wharton, Behera and Bera, 2021)."""

@@ -1,0 +1,165 @@
+"""The loop over epochs that every trainable head shares."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from tqdm.auto import tqdm
+
+from crckit.training.checkpoint import Checkpoint
+from crckit.training.objective import Objective
+from crckit.training.optimizer import ScheduledOptimizer, parameter_groups
+from crckit.training.recipe import Recipe
+from crckit.training.replay import ReplayedStep
+from crckit.training.step import Step, count_shards, trainable
+from extractors.devices import explain_out_of_memory
+from extractors.encoder import Encoder, View
+from extractors.pixels import to_device_if_it_fits
+from extractors.repeatable import reseed, workers
+
+_STEPS_BETWEEN_CHECKS = 20  # reading the loss makes the host wait for the device
+
+
+@dataclass
+class Examples:
+    """Labelled rows of ``values``, which holds pictures or frozen features."""
+
+    values: Tensor
+    positions: Tensor  # (n,) each row's place in `values`
+    targets: Tensor  # (n,)
+    weights: Tensor  # (n,)
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def near(self, device: torch.device) -> "Examples":
+        values = to_device_if_it_fits(self.values, device)
+        labels = (part.to(values.device) for part in (self.positions, self.targets, self.weights))
+        return Examples(values, *labels)
+
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        inputs = self.values.index_select(0, self.positions[rows])
+        return inputs, self.targets[rows], self.weights[rows]
+
+
+@dataclass
+class Loop:
+    """Minimise ``objective``, and train ``encoder`` beneath it if there is one."""
+
+    recipe: Recipe
+    objective: Objective
+    encoder: Encoder | None
+    view: View
+    device: torch.device
+    precision: torch.dtype
+    seed: int
+    checkpoint: Checkpoint | None = None
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    def run(self, training: Examples, validation: Examples | None, bar: tqdm) -> None:
+        """Train in place, and leave the modules on the CPU."""
+        recipe, device = self.recipe, self.device
+        n_steps = count_steps(len(training), recipe.batch_size)
+        batch_size = math.ceil(len(training) / n_steps)
+        modules = nn.ModuleList(filter(None, [self.objective, self.encoder]))
+        n_shards = count_shards(trainable(self.encoder or nn.Module()), batch_size, device)
+        remedy = f"Lower the head's batch_size (now {recipe.batch_size}) or trainable_stages."
+        with explain_out_of_memory(remedy), workers(min(n_shards, torch.get_num_threads())) as pool:
+            modules.to(device)
+            training = training.near(device)
+            groups = parameter_groups(self.objective, self.encoder, recipe)
+            optimizer = ScheduledOptimizer(groups, recipe, device)
+            loss = torch.zeros((), device=device)
+            step = Step(
+                self.objective, self.encoder, self.view, optimizer, self.precision, pool, n_shards, loss
+            )
+            call = ReplayedStep(step, device) if device.type == "cuda" else step
+            best = self._resume(modules, optimizer)
+            bar.update(len(self.history) * n_steps)
+            while len(self.history) < recipe.max_epochs and not self._has_stalled():
+                record = self._epoch(step, call, training, (n_steps, batch_size), bar)
+                if validation is not None:
+                    record |= self._validate(step, validation, batch_size)
+                self.history.append(record)
+                if validation is not None and self._epochs_since_best() == 0:
+                    best = copy.deepcopy(modules.state_dict())
+                self._keep(modules, optimizer, best)
+            if best is not None:
+                modules.load_state_dict(best)
+        modules.cpu().eval()
+        self._require_finite(*(parameter.sum() for parameter in modules.parameters()))
+
+    def _epoch(
+        self, step: Step, call: Callable, training: Examples, shape: tuple[int, int], bar: tqdm
+    ) -> dict[str, float]:
+        epoch, n_steps = len(self.history), shape[0]
+        reseed(self.seed + 1 + epoch, self.device)  # a resumed fit then draws the same numbers
+        # Batches have one size, which a CUDA graph needs: the last is filled from the first.
+        order = torch.randperm(len(training)).repeat(2)[: math.prod(shape)].view(shape)
+        self.objective.train()
+        step.total_loss.zero_()
+        for index, rows in enumerate(order.to(training.values.device)):
+            done, total = epoch * n_steps + index, self.recipe.max_epochs * n_steps
+            rate = step.optimizer.set_progress(done, total)
+            self.objective.before_step(index)
+            call(*training.take(rows), rows)
+            if (index + 1) % _STEPS_BETWEEN_CHECKS == 0 or index + 1 == n_steps:
+                self._require_finite(step.total_loss)
+                loss = step.total_loss.item() / (index + 1)
+                bar.set_postfix(epoch=epoch + 1, loss=f"{loss:.3g}", refresh=False)
+            bar.update()
+        return {"epoch": epoch + 1, "loss": loss, "learning_rate": rate}
+
+    def _validate(self, step: Step, validation: Examples, batch_size: int) -> dict[str, float]:
+        self.objective.eval()
+        batches = torch.arange(len(validation)).split(batch_size)
+        logits = torch.cat([step.logits(validation.take(b)[0].to(self.device)) for b in batches])
+        logits, targets = logits.float().cpu(), validation.targets
+        losses = F.cross_entropy(logits, targets, reduction="none") * validation.weights
+        self._require_finite(losses.sum())
+        return {
+            "validation_loss": losses.mean().item(),
+            "validation_accuracy": (logits.argmax(1) == targets).double().mean().item(),
+        }
+
+    def _epochs_since_best(self) -> int:
+        losses = [record["validation_loss"] for record in self.history]
+        return len(losses) - 1 - losses.index(min(losses))
+
+    def _has_stalled(self) -> bool:
+        validated = bool(self.history) and "validation_loss" in self.history[0]
+        return validated and self._epochs_since_best() >= self.recipe.n_iter_no_change
+
+    def _require_finite(self, *values: Tensor) -> None:
+        if not all(value.isfinite() for value in values):
+            raise diverged(self.recipe)
+
+    def _resume(self, modules: nn.Module, optimizer: ScheduledOptimizer) -> dict[str, Any] | None:
+        state = self.checkpoint.read() if self.checkpoint else None
+        if state is None:
+            return None
+        modules.load_state_dict(state["modules"])
+        optimizer.load_state_dict(state["optimizer"])
+        self.history = state["history"]
+        return state["best"]
+
+    def _keep(self, modules: nn.Module, optimizer: ScheduledOptimizer, best: Any) -> None:
+        if self.checkpoint:
+            states = {"modules": modules.state_dict(), "optimizer": optimizer.state_dict()}
+            self.checkpoint.write({**states, "history": self.history, "best": best})
+
+
+def count_steps(n_rows: int, batch_size: int) -> int:
+    return math.ceil(n_rows / batch_size)
+
+
+def diverged(recipe: Recipe) -> ValueError:
+    return ValueError(
+        f"The training loss became NaN or infinite. Lower learning_rate (now "
+        f"{recipe.learning_rate:g}), or set the extractor's precision to 'float32'."
+    )

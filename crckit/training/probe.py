@@ -1,0 +1,105 @@
+"""A linear classifier on normalised features, solved exactly before any gradient step."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from crckit.labels import hold_out
+
+STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C
+_DEFAULT_STRENGTH = 100.0  # when too few rows can be held out to choose one
+_MIN_HELD_ROWS = 10
+_SOFTNESS = 4.0
+_TINY = 1e-30
+
+
+class Normalizer(nn.Module):
+    """Scale vectors to unit length, centre them, and scale them again.
+
+    The length is softened by the size of a typical entry. That barely changes a wide vector, and
+    keeps a vector of one or two features from losing its size.
+    """
+
+    scale: Tensor
+    centre: Tensor
+    centred_scale: Tensor
+
+    def __init__(self, n_features: int) -> None:
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("centre", torch.zeros(n_features))
+        self.register_buffer("centred_scale", torch.ones(()))
+
+    def fit(self, vectors: Tensor) -> None:
+        self.scale.fill_(_inverse_rms(vectors))
+        unit = _soft_unit(vectors * self.scale).flatten(0, -2)
+        self.centre.copy_(unit.mean(0))
+        self.centred_scale.fill_(_inverse_rms(unit - self.centre))
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return _soft_unit((_soft_unit(vectors * self.scale) - self.centre) * self.centred_scale)
+
+
+class Probe(nn.Module):
+    """Logistic regression on normalised vectors."""
+
+    def __init__(self, n_features: int, n_classes: int) -> None:
+        super().__init__()
+        self.normalizer = Normalizer(n_features)
+        self.linear = nn.Linear(n_features, n_classes)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        with torch.autocast(vectors.device.type, enabled=False):
+            return self.linear(self.normalizer(vectors))
+
+    @torch.no_grad()
+    def fit(self, vectors: Tensor, targets: Tensor, weights: Tensor) -> None:
+        """Solve the regression, at the strength whose log loss is least on held-out rows."""
+        self.normalizer.fit(vectors)
+        rows = self.normalizer(vectors)
+        seed = int(torch.randint(2**31 - 1, ()))
+        kept, held = hold_out(targets.cpu().numpy(), 0.2, seed)
+        solution = rows.new_zeros(self.linear.out_features, rows.shape[1] + 1)
+        strength, least = _DEFAULT_STRENGTH, np.inf
+        for candidate in STRENGTHS if len(held) >= _MIN_HELD_ROWS else ():
+            trial = _solve(rows[kept], targets[kept], weights[kept], candidate, solution)
+            loss = float(_log_loss(rows[held], targets[held], weights[held], trial))
+            if loss >= least:
+                break
+            strength, least, solution = candidate, loss, trial
+        solution = _solve(rows, targets, weights, strength, solution)
+        self.linear.weight.copy_(solution[:, :-1])
+        self.linear.bias.copy_(solution[:, -1])
+
+
+def _solve(rows: Tensor, targets: Tensor, weights: Tensor, strength: float, start: Tensor) -> Tensor:
+    """Minimise the penalised log loss over (n_classes, n_features + 1) weights and biases."""
+    solution = start.clone().requires_grad_()
+    optimizer = torch.optim.LBFGS(
+        [solution], max_iter=100, history_size=10, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+    )
+
+    def cost() -> Tensor:
+        optimizer.zero_grad()
+        penalty = solution[:, :-1].square().sum() / (2 * strength * len(rows))
+        total = _log_loss(rows, targets, weights, solution) + penalty
+        total.backward()
+        return total.detach()
+
+    optimizer.step(cost)
+    return solution.detach()
+
+
+def _log_loss(rows: Tensor, targets: Tensor, weights: Tensor, solution: Tensor) -> Tensor:
+    logits = F.linear(rows, solution[:, :-1], solution[:, -1])
+    return (F.cross_entropy(logits, targets, reduction="none") * weights).mean()
+
+
+def _soft_unit(vectors: Tensor) -> Tensor:
+    return vectors * (vectors.square().sum(-1, keepdim=True) + _SOFTNESS).rsqrt()
+
+
+def _inverse_rms(values: Tensor) -> float:
+    rms = float(torch.linalg.vector_norm(values, dtype=torch.float64)) / values.numel() ** 0.5
+    return 1 / rms if rms > _TINY else 1.0

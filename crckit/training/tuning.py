@@ -1,0 +1,79 @@
+"""Decide whether a head fine-tunes, and give it a backbone of its own to train."""
+
+import copy
+import warnings
+
+import torch
+from torch import nn
+
+from crckit.inputs import Features
+from crckit.training.recipe import Recipe
+from extractors.devices import autocast, resolve_precision
+from extractors.features import ImageFeatures
+from extractors.repeatable import single_threaded
+
+_CALIBRATION_IMAGES = 32
+
+
+def will_fine_tune(recipe: Recipe, features: Features) -> bool:
+    """Apply ``fine_tune``, and never lose fine-tuning in silence."""
+    if not recipe.fine_tune or recipe.trainable_stages == 0:
+        return False
+    if isinstance(features, ImageFeatures):
+        if next(features.encoder.parameters(), None) is not None:
+            return True
+        problem = "the backbone has no parameters. Use another"
+    else:
+        problem = (
+            "it was given a plain array, which has no backbone. Put it straight after the "
+            "extractor, with no scaler or union in between"
+        )
+    message = f"{type(recipe).__name__} cannot fine-tune: {problem}, or set fine_tune=False."
+    if recipe.fine_tune != "auto":
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=7)
+    return False
+
+
+def training_precision(features: Features, device: torch.device) -> torch.dtype:
+    """The extractor's precision, where ``device`` has it. Plain arrays train in float32."""
+    if not isinstance(features, ImageFeatures) or features.runtime.precision == torch.float32:
+        return torch.float32
+    same_device = features.runtime.device == device
+    return features.runtime.precision if same_device else resolve_precision("auto", device)
+
+
+def ready_for_training(features: ImageFeatures, seed: int) -> ImageFeatures:
+    """Give ``features``, with batch statistics measured first if the network has never had any.
+
+    Batch normalisation keeps its statistics fixed during fine-tuning. Those of a new network are
+    placeholders, under which its signal fades away.
+    """
+    if not any(map(_has_placeholder_statistics, features.encoder.modules())):
+        return features
+    backbone = copy.deepcopy(features.encoder.backbone)
+    pixels, positions = features.pixels()
+    order = torch.randperm(len(positions), generator=torch.Generator().manual_seed(seed))
+    sample = backbone.crop_centre(pixels[positions[order[:_CALIBRATION_IMAGES]]])
+    for layer in filter(_has_placeholder_statistics, backbone.modules()):
+        layer.train().momentum = 1.0  # type: ignore[assignment]
+    cpu = sample.device
+    with torch.no_grad(), single_threaded(), autocast(cpu, training_precision(features, cpu)):
+        backbone(sample)
+    backbone.freeze()
+    return features.with_backbone(backbone)
+
+
+def with_own_backbone(features: ImageFeatures, trainable_stages: int | None) -> ImageFeatures:
+    """Copy the backbone and unfreeze its last stages. The extractor's is never touched."""
+    backbone = copy.deepcopy(features.encoder.backbone)
+    for stage in backbone.stages()[-(trainable_stages or 0) :]:
+        for parameter in stage:
+            parameter.requires_grad_()
+    return features.with_backbone(backbone)
+
+
+def _has_placeholder_statistics(layer: nn.Module) -> bool:
+    if not isinstance(layer, nn.BatchNorm2d) or layer.running_var is None:
+        return False
+    return bool((layer.running_var == 1).all() and (layer.running_mean == 0).all())  # type: ignore[attr-defined]
