@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from extractors.images import IMAGE_SUFFIXES
 
@@ -62,20 +62,19 @@ def read_table(table: Path) -> list[tuple[Path, str]]:
 def _read_text(table: Path) -> str:
     if table.stat().st_size > MAX_TABLE_BYTES:
         raise ValueError(f"it is over the limit of {MAX_TABLE_BYTES:,} bytes; split it")
-    # Excel's three exports. Left to choose from every code page, the library misreads accents
-    # in short tables; and file names are not prose, so its threshold for noise is lifted.
-    text = charset_normalizer.from_path(
-        table, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=float("inf")
-    ).best()
-    if text is None or "\0" in str(text):
+    # Excel's three exports: UTF-16, which has a byte-order mark, and these two in this order.
+    decoded = UnicodeDammit(table.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    text = decoded.unicode_markup
+    if text is None or "\0" in text:
         raise ValueError('it is not text in a supported encoding; save it as "CSV UTF-8"')
-    if text.encoding == "cp1252" and (word := re.search(r"\w*[^\0-\x7f]\w*", str(text))):
+    is_guess = not (decoded.original_encoding or "").startswith("utf")
+    if is_guess and (word := re.search(r"\w*[^\0-\x7f]\w*", text)):
         warnings.warn(
-            f"{table} does not state its encoding, so it was read as Western European. "
+            f"{table} does not state its encoding, so it was read as {decoded.original_encoding}. "
             f'If {word[0]!r} looks wrong, save it as "CSV UTF-8".',
             stacklevel=4,
         )
-    return str(text)
+    return text
 
 
 def _rows(text: str, separator: str) -> Iterator[_Row]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from crckit.collaborative.calibration import TRANSFORMS, calibrate
 from crckit.collaborative.coder import Coder
 from crckit.collaborative.dictionary import Dictionary, class_order, unit_rows, working_dtype
-from crckit.collaborative.solvers import solve
+from crckit.collaborative.solvers import cheapest_form, solve
 from crckit.collaborative.trials import Trials, make_trials, pick_rows
 
 ALPHAS = tuple(float(f"{10 ** (half / 2):.2g}") for half in range(-6, 5))  # 0.001 to 100
@@ -47,7 +47,8 @@ def fit_coders(
     regions: Tensor, targets: Tensor, plan: Plan, device: torch.device, honest: Tensor | None = None
 ) -> Outcome:
     """Fit to (n_rows, n_regions, n_features), trying only the ``honest`` rows if they are given."""
-    n_regions = regions.shape[1]
+    _, n_regions, width = regions.shape
+    cheapest_form(targets.bincount(), width, plan.kernel_gamma != 0, device)  # refuse at once
     if plan.fit_intercept is None:
         plan = replace(plan, fit_intercept=_prefers_intercept(regions[:, -1], targets, plan, device))
     order = class_order(targets)

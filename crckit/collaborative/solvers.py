@@ -19,9 +19,7 @@ from crckit.collaborative.dictionary import Dictionary
 from crckit.collaborative.products import inner
 from extractors.devices import free_memory
 
-# Past these, float32 would change labels.
-_MAX_FLOAT32_CONDITION = 1e5  # for the products that make the system
-_MAX_FLOAT32_GAIN = 2e3  # the inverse's norm, for scoring
+_MAX_FLOAT32_CONDITION = 1e5  # past it, float32 would change labels
 
 
 class ClassSums(NamedTuple):
@@ -39,15 +37,15 @@ class _NeedsFloat64(Exception):
 class Solver(ABC):
     """The factorised system of one dictionary at one ``alpha`` (λ) and ``gamma`` (γ)."""
 
-    dtype: torch.dtype  # of the queries and the scoring
-
     def __init__(self, dictionary: Dictionary, alpha: float, gamma: float) -> None:
         self.dictionary, self.alpha, self.gamma = dictionary, alpha, gamma
         self.coupling = 1 + gamma * (dictionary.n_classes - 2)  # c
+        self.dtype = dictionary.atoms.dtype
         try:
-            self._factorise(dictionary.atoms.dtype)
+            self._factorise(self.dtype)
         except _NeedsFloat64:
-            self._factorise(torch.float64)
+            self.dtype = torch.float64
+            self._factorise(self.dtype)
 
     @abstractmethod
     def _factorise(self, dtype: torch.dtype) -> None: ...
@@ -69,7 +67,7 @@ class Solver(ABC):
         return self.codes(queries).T @ self.dictionary.atoms_as(self.dtype)
 
     def _invert(self, system: Tensor) -> Tensor:
-        """Invert ``system + λI`` in its dtype, and choose the dtype for scoring."""
+        """Invert ``system + λI``."""
         system = system.clone()
         system.diagonal().add_(self.alpha)
         factor, failed = torch.linalg.cholesky_ex(system)
@@ -78,15 +76,10 @@ class Solver(ABC):
         if failed:
             raise ValueError(f"alpha={self.alpha:g} is too small to solve with these samples.")
         inverse = torch.cholesky_inverse(factor).mT  # symmetric; this way round it is contiguous
-        self.dtype = self.dictionary.atoms.dtype
-        if self.dtype == torch.float32:
-            gain = _spectral_norm(inverse)
-            if system.dtype == torch.float32:
-                condition = gain * _spectral_norm(system)
-                if not (condition < _MAX_FLOAT32_CONDITION and gain < _MAX_FLOAT32_GAIN):
-                    raise _NeedsFloat64
-            elif gain >= _MAX_FLOAT32_GAIN:
-                self.dtype = torch.float64
+        if system.dtype == torch.float32:
+            condition = _spectral_norm(inverse) * _spectral_norm(system)
+            if not condition < _MAX_FLOAT32_CONDITION:
+                raise _NeedsFloat64
         return inverse
 
     def _damped_inverse(self, blocks: Tensor) -> Tensor:
@@ -133,8 +126,8 @@ class SampleSolver(_CodeSolver):
         if self.gamma:
             same_class = dictionary.targets[:, None] == dictionary.targets
             system = system * (self.coupling + self.gamma * same_class.to(dtype))
-        self.inverse = self._invert(system).to(self.dtype)
-        self.class_grams = [grams.to(self.dtype) for grams in dictionary.class_grams(dtype)]
+        self.inverse = self._invert(system)
+        self.class_grams = dictionary.class_grams(dtype)
 
     def codes(self, queries: Tensor) -> Tensor:
         return self._codes_from(queries, self.dictionary.similarities(queries))
@@ -165,10 +158,8 @@ class FeatureSolver(_CodeSolver):
             system = (system + system.T) / 2
         else:
             damping, damped, system = [], atoms, dictionary.scatter(dtype)
-        self.projector = inner(damped, self._invert(system)).to(self.dtype)  # Z W
-        self.damped = damped.to(self.dtype) if self.gamma else dictionary.atoms_as(self.dtype)
-        self.class_grams = [block.to(self.dtype) for block in grams]
-        self.damping = [block.to(self.dtype) for block in damping]
+        self.projector = inner(damped, self._invert(system))  # Z W
+        self.damped, self.damping, self.class_grams = damped, damping, grams
 
     def codes(self, queries: Tensor) -> Tensor:
         return inner(self.projector, queries)
@@ -209,7 +200,7 @@ class ScatterSolver(Solver):
         system = self.coupling * shares.sum(0, dtype=torch.float64).to(dtype)
         inverse = self._invert((system + system.T) / 2)
         self.inverse = inverse.double()  # W/λ
-        self.rebuilders = inner(shares.flatten(0, 1), inverse).to(self.dtype)  # XₖᵀZₖW, stacked
+        self.rebuilders = inner(shares.flatten(0, 1), inverse)  # XₖᵀZₖW, stacked
 
     @property
     def values_per_query(self) -> int:
@@ -258,30 +249,30 @@ class ScatterSolver(Solver):
         return (shift[:, None] @ damped)[:, 0]
 
 
-def solve(dictionary: Dictionary, alpha: float, gamma: float, explicit_codes: bool = False) -> Solver:
+def solve(dictionary: Dictionary, alpha: float, gamma: float) -> Solver:
     """Factorise in the form that scores a query most cheaply."""
-    n_atoms, width = dictionary.atoms.shape
-    blocks = sum(count * size**2 for count, size in dictionary.buckets)
-    scatters = dictionary.n_classes * width**2
-    kind: type[Solver]
-    if dictionary.kernel_gamma or n_atoms <= width:
-        kind, n_values = SampleSolver, 4 * n_atoms**2
-    elif scatters < 2 * n_atoms * width + blocks and not explicit_codes:
-        kind, n_values = ScatterSolver, 3 * scatters
-    else:
-        kind, n_values = FeatureSolver, 4 * width**2 + 2 * n_atoms * width + 2 * blocks
-    require_memory(8 * n_values, dictionary.atoms.shape, bool(dictionary.kernel_gamma), dictionary.atoms.device)
+    atoms = dictionary.atoms
+    kind = cheapest_form(dictionary.sizes, atoms.shape[1], bool(dictionary.kernel_gamma), atoms.device)
     return kind(dictionary, alpha, gamma)
 
 
-def require_memory(n_bytes: int, shape: tuple[int, ...], kernel: bool, device: torch.device) -> None:
-    if n_bytes > 2**28 and n_bytes > (free := free_memory(device)):
-        remedy = "kernel='linear', after Nystroem if need be" if kernel else "fewer features, by PCA"
+def cheapest_form(sizes: Tensor, width: int, kernel: bool, device: torch.device) -> type[Solver]:
+    """Choose a solver for classes of these ``sizes``, and refuse one that memory cannot hold."""
+    n_atoms, blocks, scatters = int(sizes.sum()), int(sizes.square().sum()), len(sizes) * width**2
+    kind: type[Solver]
+    if kernel or n_atoms <= width:
+        kind, n_values = SampleSolver, 4 * n_atoms**2
+    elif scatters < 2 * n_atoms * width + blocks:
+        kind, n_values = ScatterSolver, 3 * scatters
+    else:
+        kind, n_values = FeatureSolver, 4 * width**2 + 2 * n_atoms * width + 2 * blocks
+    if n_values > 2**25 and 8 * n_values > (free := free_memory(device)):
+        remedy = "kernel='linear', after Nystroem if need be" if kernel else "PCA to cut the features"
         raise MemoryError(
-            f"Solving for {shape[0]:,} samples of {shape[1]:,} features needs {n_bytes / 1e9:,.1f} "
-            f"GB, but {free / 1e9:,.1f} GB is free on the {device.type}. Use {remedy}, or fewer "
-            "samples."
+            f"Solving for {n_atoms:,} samples of {width:,} features needs {8e-9 * n_values:,.1f} GB, "
+            f"but {free / 1e9:,.1f} GB is free on the {device.type}. Use {remedy}, or fewer samples."
         )
+    return kind
 
 
 def _solve_each(blocks: Tensor, values: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class GraphAttention(nn.Module):
         z = self.project(nodes).unflatten(2, (n_heads, head_dim)).transpose(1, 2)
         # u·Wf = (Wᵀu)·f, which scores the narrow input instead of the wide projection.
         directions = self.project.weight.view(n_heads, head_dim, -1).mT @ self.score
-        own, other = torch.einsum("nic,hcs->snhi", nodes, directions).float()
+        own, other = torch.einsum("nic,hcs->snhi", nodes, directions).to(self.score.dtype)
         scores = F.leaky_relu(own[..., :, None] + other[..., None, :], NEGATIVE_SLOPE)
         attention = F.dropout(scores.softmax(-1), self.dropout, self.training)
         if keep_own:
@@ -67,4 +67,4 @@ class GatedReadout(nn.Module):
         self.gate = nn.Linear(width, n_classes)
 
     def forward(self, clusters: Tensor) -> Tensor:
-        return self.value(clusters).float() * self.gate(clusters).float().sigmoid()
+        return self.value(clusters) * self.gate(clusters).sigmoid()

@@ -82,7 +82,7 @@ def test_any_label_stays_as_typed(read, label, separator, encoding, order):
 
 @pytest.mark.parametrize("label", ["Mésange à tête noire", "Ñandú", "Rødhals", "Cooper’s hawk"])
 def test_excels_plain_csv_is_read_as_western_european_and_says_so(read, label):
-    with pytest.warns(UserWarning, match="Western European.*CSV UTF-8"):
+    with pytest.warns(UserWarning, match="cp1252.*CSV UTF-8"):
         assert read(f"path;label\r\nimg/a.jpg;{label}\r\n", "cp1252") == [("a", label)]
 
 

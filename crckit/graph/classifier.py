@@ -1,0 +1,115 @@
+"""The scikit-learn estimator of hierarchical graph attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from crckit.checks import check_count, check_number, check_option
+from crckit.graph.layers import mincut_loss
+from crckit.graph.network import HierGAT
+from crckit.training.head import TrainableHead
+from crckit.training.objective import Objective
+from extractors.encoder import View
+
+_PAPER = {
+    "architecture": "paper",
+    "optimizer": "sgd",
+    "learning_rate": 1e-5,
+    "backbone_lr_scale": 1.0,
+    "schedule": "constant",
+    "weight_decay": 0.0,
+    "label_smoothing": 0.0,
+    "batch_size": 8,
+    "max_epochs": 200,
+    "flip": False,
+}
+
+
+class GraphObjective(Objective):
+    """Each member's own cross-entropy, so that neither leans on the other, plus MinCut's losses."""
+
+    module: HierGAT
+
+    def forward(self, features: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
+        trace = self.module.trace(features)
+        losses = [self.cross_entropy(logits, targets) for logits in trace.members]
+        with torch.autocast(features.device.type, enabled=False):
+            return sum(losses, mincut_loss(trace.assignment, self.module.layer_sizes))
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class HierGATClassifier(TrainableHead):
+    """Hierarchical graph attention over an image's regions (Wharton, Behera and Bera, 2021).
+
+    Each layer of regions is a complete graph with its own attention. The regions are then pooled
+    into clusters, which vote for the classes through a gate. Behind an extractor the backbone is
+    fine-tuned too; :class:`TrainableHead` lists the training parameters and the attributes.
+
+    Parameters
+    ----------
+    n_heads : int, default=3
+    head_dim : int, default=512
+    n_clusters : int, default=8
+    aggregation : "concat" or "mean", default="concat"
+        How the attention heads are combined.
+    attention_dropout : float, default=0.2
+    architecture : "refined" or "paper", default="refined"
+        The paper's model loses to a linear probe; :class:`HierGAT` says what the refined one adds.
+    layer_sizes : sequence of int or None, default=None
+        How many consecutive regions each layer has. None follows the extractor; a plain array is
+        then one region.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> X, y = load_digits(return_X_y=True)
+    >>> head = HierGATClassifier(head_dim=16, fine_tune=False).fit(X[::2], y[::2])
+    >>> head.score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+    view: ClassVar[View] = "regions"
+
+    n_heads: int = 3
+    head_dim: int = 512
+    n_clusters: int = 8
+    aggregation: str = "concat"
+    attention_dropout: float = 0.2
+    architecture: str = "refined"
+    layer_sizes: Sequence[int] | None = None
+
+    @classmethod
+    def paper(cls, **parameters: Any) -> Self:
+        """The paper's model and recipe: SGD at 1e-5 for 200 epochs, in batches of 8."""
+        return cls(**(_PAPER | parameters))
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        for name in ("n_heads", "head_dim", "n_clusters"):
+            check_count(name, getattr(self, name))
+        check_option("aggregation", self.aggregation, "concat", "mean")
+        check_option("architecture", self.architecture, "refined", "paper")
+        check_number("attention_dropout", self.attention_dropout, zero=True, below=1)
+
+    def build_module(self, shape: tuple[int, ...], n_classes: int) -> HierGAT:
+        return HierGAT(
+            shape[1],
+            self.layer_sizes_,
+            n_classes,
+            n_heads=self.n_heads,
+            head_dim=self.head_dim,
+            n_clusters=self.n_clusters,
+            aggregation=self.aggregation,
+            attention_dropout=self.attention_dropout,
+            architecture=self.architecture,
+        )
+
+    def initialize(self, module: HierGAT, features: Tensor, targets: Tensor, weights: Tensor) -> None:
+        if module.is_refined:
+            module.initialize(features, targets, weights)
+
+    def objective(self, module: HierGAT) -> GraphObjective:
+        return GraphObjective(module, self.label_smoothing)
