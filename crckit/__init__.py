@@ -16,6 +16,8 @@ __version__ = "0.1.0.dev0"
 # Imported on first use, so that `crckit --help` does not wait for torch.
 _NAMES_BY_MODULE = {
     "crckit.collaborative.crc": ["CRCClassifier"],
+    "crckit.collaborative.dml": ["DMLCRCClassifier", "DMLProCRCClassifier"],
+    "crckit.collaborative.layer": ["CollaborativeLayer"],
     "crckit.collaborative.pcrc": ["PCRCClassifier"],
     "crckit.collaborative.procrc": ["ProCRCClassifier"],
     "crckit.graph.classifier": ["HierGATClassifier"],

@@ -34,6 +34,8 @@ def _score(rule: str, sums: ClassSums, lengths: Tensor, solver: Solver) -> Tenso
     if rule == "probabilistic":  # ProCRC's ‖ŷ − ŷₖ‖²; class k's own equations give ŷ·ŷₖ
         agreement = (match - solver.gamma * energy - solver.alpha * code_norm) / solver.coupling
         return agreement.sum(0) - 2 * agreement + energy
+    if rule == "cost":  # the objective at its least, ‖y‖² − y·ŷ, in a single row
+        return lengths - match.sum(0, keepdim=True)
     residual = lengths - 2 * match + energy
     return residual / code_norm.clamp(min=TINY) if rule == "regularized" else residual
 

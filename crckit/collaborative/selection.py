@@ -17,6 +17,7 @@ UNTESTED_ALPHA = 0.1  # when no class has a second sample
 SEARCH_TRIALS, CALIBRATION_TRIALS = 2048, 512
 _SEARCHED_REGIONS = 6
 _INTERCEPT_ROWS, _INTERCEPT_ALPHAS = 600, (0.01, 1.0)
+_INTERCEPT_GAIN = 0.025  # where it is needed it gains far more; less is usually chance
 _TIE = 1e-4
 _LEAST_CLASS_WEIGHT = 1e-12
 _CHUNK_VALUES = 2**22
@@ -109,10 +110,10 @@ def build_dictionary(
     return Dictionary(atoms, sorted_targets, scales, kernel_gamma)
 
 
-def is_clear_gain(gains: Tensor, weights: Tensor) -> bool:
-    """Whether paired differences between trials average more than two standard errors."""
+def sure_gain(gains: Tensor, weights: Tensor, n_errors: float) -> float:
+    """The mean of paired differences between trials, less some standard errors."""
     mean = weights @ gains
-    return bool(mean > 2 * torch.linalg.vector_norm(weights * (gains - mean)) + _TIE)
+    return float(mean - n_errors * torch.linalg.vector_norm(weights * (gains - mean)))
 
 
 def _best_alpha(dictionaries: list[Dictionary], trials: Trials, plan: Plan) -> float:
@@ -129,7 +130,7 @@ def _best_alpha(dictionaries: list[Dictionary], trials: Trials, plan: Plan) -> f
 
 
 def _merits(trials: Trials, scores: Tensor) -> list[float]:
-    return [trials.smooth_accuracy(by_rule) if len(trials) else 0.0 for by_rule in scores]
+    return [float(trials.weights @ trials.smooth_hits(s)) if len(trials) else 0.0 for s in scores]
 
 
 def _intercept(rows: Tensor) -> float:
@@ -159,4 +160,6 @@ def _prefers_intercept(rows: Tensor, targets: Tensor, plan: Plan, device: torch.
         right = (scores.argmin(2) == trials.targets).double()
         return right[(right @ trials.weights).argmax()]
 
-    return bool(len(trials)) and is_clear_gain(hits(shifted) - hits(plain), trials.weights)
+    if not len(trials):
+        return False
+    return sure_gain(hits(shifted) - hits(plain), trials.weights, 1) > _INTERCEPT_GAIN

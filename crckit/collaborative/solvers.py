@@ -55,6 +55,10 @@ class Solver(ABC):
         """Give the (n_atoms, n_queries) codes."""
 
     @abstractmethod
+    def rebuild(self, queries: Tensor) -> Tensor:
+        """Give ŷ = Xᵀa for each query."""
+
+    @abstractmethod
     def sums(self, queries: Tensor, left_out: Tensor | None = None) -> ClassSums:
         """Code each query without its (n_queries, group_size) ``left_out`` atoms, of one class."""
 
@@ -62,12 +66,8 @@ class Solver(ABC):
     def values_per_query(self) -> int:
         return len(self.dictionary.atoms)
 
-    def rebuild(self, queries: Tensor) -> Tensor:
-        """Give ŷ = Xᵀa for each query."""
-        return self.codes(queries).T @ self.dictionary.atoms_as(self.dtype)
-
-    def _invert(self, system: Tensor) -> Tensor:
-        """Invert ``system + λI``."""
+    def _invert(self, system: Tensor, is_damped: bool = False) -> Tensor:
+        """Invert ``system + λI``, which ``is_damped`` if D⁻¹ went into it."""
         system = system.clone()
         system.diagonal().add_(self.alpha)
         factor, failed = torch.linalg.cholesky_ex(system)
@@ -78,6 +78,9 @@ class Solver(ABC):
         inverse = torch.cholesky_inverse(factor).mT  # symmetric; this way round it is contiguous
         if system.dtype == torch.float32:
             condition = _spectral_norm(inverse) * _spectral_norm(system)
+            if is_damped:  # D's own condition; ‖Gₖₖ‖ is at most the class's weight
+                weights = self.dictionary.sizes * self.dictionary.scales[self.dictionary.classes] ** 2
+                condition *= 1 + self.gamma / self.alpha * float(weights.max())
             if not condition < _MAX_FLOAT32_CONDITION:
                 raise _NeedsFloat64
         return inverse
@@ -91,7 +94,7 @@ class Solver(ABC):
         return ClassSums(*(part[self.dictionary.places] for part in parts))
 
 
-class _CodeSolver(Solver):
+class CodeSolver(Solver):
     """Sum up explicit codes, without rebuilding the query: ‖ŷₖ‖² = aₖᵀGₖₖaₖ."""
 
     class_grams: list[Tensor]
@@ -99,6 +102,9 @@ class _CodeSolver(Solver):
     @abstractmethod
     def codes_without(self, queries: Tensor, left_out: Tensor) -> Tensor:
         """Give the (n_atoms, n_queries) codes with each query's ``left_out`` atoms removed."""
+
+    def rebuild(self, queries: Tensor) -> Tensor:
+        return self.codes(queries).T @ self.dictionary.atoms_as(self.dtype)
 
     def sums(self, queries: Tensor, left_out: Tensor | None = None) -> ClassSums:
         similarities = self.dictionary.similarities(queries)
@@ -117,7 +123,7 @@ class _CodeSolver(Solver):
         return self.codes(queries)
 
 
-class SampleSolver(_CodeSolver):
+class SampleSolver(CodeSolver):
     """Invert the N×N system: for kernels, and for fewer samples than features."""
 
     def _factorise(self, dtype: torch.dtype) -> None:
@@ -144,7 +150,7 @@ class SampleSolver(_CodeSolver):
         return inner(self.inverse, similarities.T)
 
 
-class FeatureSolver(_CodeSolver):
+class FeatureSolver(CodeSolver):
     """Invert the d×d system. It holds λZ, λD⁻¹ and W/λ, whose sizes do not grow as λ shrinks."""
 
     def _factorise(self, dtype: torch.dtype) -> None:
@@ -158,7 +164,7 @@ class FeatureSolver(_CodeSolver):
             system = (system + system.T) / 2
         else:
             damping, damped, system = [], atoms, dictionary.scatter(dtype)
-        self.projector = inner(damped, self._invert(system))  # Z W
+        self.projector = inner(damped, self._invert(system, is_damped=True))  # Z W
         self.damped, self.damping, self.class_grams = damped, damping, grams
 
     def codes(self, queries: Tensor) -> Tensor:
@@ -198,7 +204,7 @@ class ScatterSolver(Solver):
         self.damping = self._damped_inverse(scatters) if self.gamma else None
         shares = scatters if self.damping is None else scatters @ self.damping  # λXₖᵀZₖ
         system = self.coupling * shares.sum(0, dtype=torch.float64).to(dtype)
-        inverse = self._invert((system + system.T) / 2)
+        inverse = self._invert((system + system.T) / 2, is_damped=True)
         self.inverse = inverse.double()  # W/λ
         self.rebuilders = inner(shares.flatten(0, 1), inverse)  # XₖᵀZₖW, stacked
 

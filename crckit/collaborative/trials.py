@@ -40,13 +40,13 @@ class Trials:
     def accuracy(self, scores: Tensor) -> float:
         return float(self.weights @ (scores.argmin(1) == self.targets).double())
 
-    def smooth_accuracy(self, scores: Tensor) -> float:
-        """Accuracy that counts close calls as partly right: it ranks settings with less noise."""
+    def smooth_hits(self, scores: Tensor) -> Tensor:
+        """Count close calls as partly right, which ranks settings with less noise than accuracy."""
         logs = scores.log()
         own = logs.gather(1, self.targets[:, None])[:, 0]
         margins = logs.scatter(1, self.targets[:, None], torch.inf).amin(1) - own
         spread = margins.abs().median().clamp(min=1e-300)
-        return float(self.weights @ (margins / (2 * _BANDWIDTH * spread)).sigmoid())
+        return (margins / (_BANDWIDTH * spread)).sigmoid()
 
 
 def pick_rows(targets: Tensor, limit: int, among: Tensor | None = None) -> Tensor:

@@ -127,11 +127,17 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _train(self, features: Features, targets: np.ndarray, device: torch.device) -> nn.Module:
-        """Set ``backbone_`` and ``history_``, and give the trained module."""
+    def _train(
+        self,
+        features: Features,
+        targets: np.ndarray,
+        device: torch.device,
+        split: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> nn.Module:
+        """Set ``backbone_`` and ``history_``, and give the module trained on ``split``'s first rows."""
         seed = draw_seed(self.random_state)
         fraction = self.validation_fraction if self.early_stopping else 0
-        kept, held = hold_out(targets, fraction, seed)
+        kept, held = split or hold_out(targets, fraction, seed)
         if self.early_stopping and not len(held):
             raise ValueError("early_stopping needs a class with two samples or more to hold out.")
         weights = class_weights(self._class_weight(), self.classes_, targets)[targets]
@@ -162,7 +168,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
                 precision = training_precision(features, device)
                 objective = self.objective(module)
                 loop = Loop(self, objective, encoder, self.view, device, precision, seed, checkpoint)
-                loop.run(training, validation if len(held) else None, bar)
+                loop.run(training, validation if self.early_stopping else None, bar)
 
         self.history_ = loop.history
         self.backbone_: Backbone | None = encoder and encoder.backbone

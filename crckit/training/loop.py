@@ -78,7 +78,8 @@ class Loop:
             step = Step(
                 self.objective, self.encoder, self.view, optimizer, self.precision, pool, n_shards, loss
             )
-            call = ReplayedStep(step, device) if device.type == "cuda" else step
+            is_replayed = device.type == "cuda" and self.objective.replayable
+            call = ReplayedStep(step, device) if is_replayed else step
             best = self._resume(modules, optimizer)
             bar.update(len(self.history) * n_steps)
             while len(self.history) < recipe.max_epochs and not self._has_stalled():
@@ -106,7 +107,7 @@ class Loop:
         for index, rows in enumerate(order.to(training.values.device)):
             done, total = epoch * n_steps + index, self.recipe.max_epochs * n_steps
             rate = step.optimizer.set_progress(done, total)
-            self.objective.before_step(index)
+            self.objective.before_step(index, n_steps)
             call(*training.take(rows), rows)
             if (index + 1) % _STEPS_BETWEEN_CHECKS == 0 or index + 1 == n_steps:
                 self._require_finite(step.total_loss)

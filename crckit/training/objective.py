@@ -10,8 +10,11 @@ class Objective(nn.Module):
     """Cross-entropy on a module that maps features to logits. Subclass it for another loss.
 
     On a GPU, ``forward`` and ``after_step`` are recorded once and replayed, so they should keep
-    their shapes and read no values back to Python. Buffers change in place.
+    their shapes and read no values back to Python. Buffers change in place. An objective that
+    cannot sets ``replayable`` to False.
     """
+
+    replayable = True
 
     def __init__(self, module: nn.Module, label_smoothing: float = 0.0) -> None:
         super().__init__()
@@ -30,8 +33,8 @@ class Objective(nn.Module):
         smoothing = self.label_smoothing
         return F.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
 
-    def before_step(self, step: int) -> None:
-        """Do work that is not recorded. ``step`` counts from 0 in each epoch."""
+    def before_step(self, step: int, n_steps: int) -> None:
+        """Do work that is not recorded. ``step`` counts from 0 to each epoch's ``n_steps``."""
 
     def after_step(self, features: Tensor, rows: Tensor) -> None:
         """See the batch's detached features."""

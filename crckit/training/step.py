@@ -47,7 +47,8 @@ class Step:
         self._head_parameters = trainable(self.objective)
         self._backbone_parameters = trainable(self.encoder) if self.encoder else []
 
-    def __call__(self, inputs: Tensor, targets: Tensor, weights: Tensor, rows: Tensor) -> None:
+    def __call__(self, *batch: Tensor) -> None:
+        inputs, targets, weights, rows = (part.to(self.total_loss.device) for part in batch)
         recipe = self.optimizer.recipe
         shards = self._encode(inputs, recipe.augment) if self.encoder else []
         features = torch.cat(shards).detach().requires_grad_() if shards else inputs.float()
