@@ -29,4 +29,6 @@ def check_number(
 
 def _refuse_unless_among(name: str, value: Any, wanted: str, also: tuple) -> None:
     if not (isinstance(value, str | None) and value in also):
-        raise ValueError(f"{name} must be {' or '.join([wanted, *map(repr, also)])}; got {value!r}.")
+        raise ValueError(
+            f"{name} must be {' or '.join([wanted, *map(repr, also)])}; got {value!r}."
+        )

@@ -23,7 +23,9 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if n_bytes < 2**20 or n_bytes <= MEMORY_SHARE * free_memory(torch.device("cpu")):
         return torch.empty(shape, dtype=dtype)
     with tempfile.TemporaryFile() as file:  # the map keeps the nameless file alive
-        return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=n_bytes)).view(dtype).view(shape)
+        return (
+            torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=n_bytes)).view(dtype).view(shape)
+        )
 
 
 def to_device_if_it_fits(values: Tensor, device: torch.device) -> Tensor:

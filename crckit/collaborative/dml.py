@@ -94,7 +94,9 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
         self.backbone_, self.history_ = None, []
         plan, seed = self._plan(targets), draw_seed(self.random_state)
         fraction = _FROZEN_HELD_FRACTION if self.metric_share == "auto" else 0
-        kept, held = hold_out(targets, self.validation_fraction if self.fine_tuned_ else fraction, seed)
+        kept, held = hold_out(
+            targets, self.validation_fraction if self.fine_tuned_ else fraction, seed
+        )
         if self.fine_tuned_ and isinstance(features, ImageFeatures):
             features = features.decoded()
             self._train(features, targets, device, (kept, held))
@@ -136,7 +138,12 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
         return BankObjective(module, self.label_smoothing, self.loss, settle_bank, share)
 
     def _fit_metric(
-        self, rows: Tensor, targets: np.ndarray, plan: Plan, device: torch.device, held: Tensor | None
+        self,
+        rows: Tensor,
+        targets: np.ndarray,
+        plan: Plan,
+        device: torch.device,
+        held: Tensor | None,
     ) -> None:
         plain = self._try(rows, targets, plan, device, held if self.fine_tuned_ else None)
         coder = plain.coders[0]

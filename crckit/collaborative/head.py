@@ -144,7 +144,11 @@ class CollaborativeHead(Head):
         self.coders_: list[Coder] = outcome.coders
         self.atom_rows_: np.ndarray = outcome.order.numpy()
         coder, trials = self.coders_[0], outcome.trials
-        self.alpha_, self.rule_, self.fit_intercept_ = coder.alpha, coder.rule, bool(coder.intercept)
+        self.alpha_, self.rule_, self.fit_intercept_ = (
+            coder.alpha,
+            coder.rule,
+            bool(coder.intercept),
+        )
         self._fit_pooling(outcome)
         pooled = self._pooled_logits(outcome.scores) if len(trials) else None
         self.loo_score_ = np.nan if pooled is None else trials.accuracy(-pooled)

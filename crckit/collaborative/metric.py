@@ -93,7 +93,9 @@ def settle(
     return Metric(basis.cpu(), metric.values.cpu(), metric.floor), costs
 
 
-def _residual_scatter(solver: CodeSolver, rows: Tensor, groups: list[Tensor]) -> tuple[Tensor, float]:
+def _residual_scatter(
+    solver: CodeSolver, rows: Tensor, groups: list[Tensor]
+) -> tuple[Tensor, float]:
     """Give R in the unwhitened space of ``rows``, and the codes' total squared norm.
 
     ProCRC's term is under Σ too, so R gains γ Σₖ (ŷ − ŷₖ)(ŷ − ŷₖ)ᵀ = γ(K − 2) ŷŷᵀ + γ Σₖ ŷₖŷₖᵀ.

@@ -41,4 +41,8 @@ class ProCRCClassifier(CollaborativeHead):
         check_option("robust", self.robust, True, False)
 
     def _method(self) -> dict[str, Any]:
-        return {"rules": ("probabilistic",), "gamma": float(self.gamma), "robust": bool(self.robust)}
+        return {
+            "rules": ("probabilistic",),
+            "gamma": float(self.gamma),
+            "robust": bool(self.robust),
+        }

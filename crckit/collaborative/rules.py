@@ -44,7 +44,9 @@ def robust_stiffness(solver: Solver) -> Tensor:
     """C, for which ŷ = Cu when the penalties alone balance a weighted residual u."""
     atoms = solver.dictionary.atoms
     identity = torch.eye(atoms.shape[1], dtype=torch.float64, device=atoms.device)
-    hat = torch.cat([solver.rebuild(rows.to(solver.dtype)) for rows in identity.split(256)]).double()
+    hat = torch.cat(
+        [solver.rebuild(rows.to(solver.dtype)) for rows in identity.split(256)]
+    ).double()
     return torch.linalg.solve(identity - hat, hat)
 
 

@@ -51,7 +51,9 @@ def fit_coders(
     _, n_regions, width = regions.shape
     cheapest_form(targets.bincount(), width, plan.kernel_gamma != 0, device)  # refuse at once
     if plan.fit_intercept is None:
-        plan = replace(plan, fit_intercept=_prefers_intercept(regions[:, -1], targets, plan, device))
+        plan = replace(
+            plan, fit_intercept=_prefers_intercept(regions[:, -1], targets, plan, device)
+        )
     order = class_order(targets)
     intercepts = [_intercept(rows) if plan.fit_intercept else 0.0 for rows in regions.unbind(1)]
     dictionaries = [

@@ -79,7 +79,9 @@ class Solver(ABC):
         if system.dtype == torch.float32:
             condition = _spectral_norm(inverse) * _spectral_norm(system)
             if is_damped:  # D's own condition; ‖Gₖₖ‖ is at most the class's weight
-                weights = self.dictionary.sizes * self.dictionary.scales[self.dictionary.classes] ** 2
+                weights = (
+                    self.dictionary.sizes * self.dictionary.scales[self.dictionary.classes] ** 2
+                )
                 condition *= 1 + self.gamma / self.alpha * float(weights.max())
             if not condition < _MAX_FLOAT32_CONDITION:
                 raise _NeedsFloat64
@@ -115,7 +117,9 @@ class CodeSolver(Solver):
         by_class = self.dictionary.by_class
         parts = [
             [(a * values).sum(1) for values in (k, grams @ a, a)]
-            for a, k, grams in zip(by_class(codes), by_class(similarities), self.class_grams, strict=True)
+            for a, k, grams in zip(
+                by_class(codes), by_class(similarities), self.class_grams, strict=True
+            )
         ]
         return self._in_class_order(*map(torch.cat, zip(*parts, strict=True)))
 
@@ -258,7 +262,9 @@ class ScatterSolver(Solver):
 def solve(dictionary: Dictionary, alpha: float, gamma: float) -> Solver:
     """Factorise in the form that scores a query most cheaply."""
     atoms = dictionary.atoms
-    kind = cheapest_form(dictionary.sizes, atoms.shape[1], bool(dictionary.kernel_gamma), atoms.device)
+    kind = cheapest_form(
+        dictionary.sizes, atoms.shape[1], bool(dictionary.kernel_gamma), atoms.device
+    )
     return kind(dictionary, alpha, gamma)
 
 
@@ -273,7 +279,9 @@ def cheapest_form(sizes: Tensor, width: int, kernel: bool, device: torch.device)
     else:
         kind, n_values = FeatureSolver, 4 * width**2 + 2 * n_atoms * width + 2 * blocks
     if n_values > 2**25 and 8 * n_values > (free := free_memory(device)):
-        remedy = "kernel='linear', after Nystroem if need be" if kernel else "PCA to cut the features"
+        remedy = (
+            "kernel='linear', after Nystroem if need be" if kernel else "PCA to cut the features"
+        )
         raise MemoryError(
             f"Solving for {n_atoms:,} samples of {width:,} features needs {8e-9 * n_values:,.1f} GB, "
             f"but {free / 1e9:,.1f} GB is free on the {device.type}. Use {remedy}, or fewer samples."

@@ -107,7 +107,9 @@ class HierGATClassifier(TrainableHead):
             architecture=self.architecture,
         )
 
-    def initialize(self, module: HierGAT, features: Tensor, targets: Tensor, weights: Tensor) -> None:
+    def initialize(
+        self, module: HierGAT, features: Tensor, targets: Tensor, weights: Tensor
+    ) -> None:
         if module.is_refined:
             module.initialize(features, targets, weights)
 

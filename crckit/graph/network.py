@@ -97,7 +97,9 @@ class HierGAT(nn.Module):
             inputs = self.normalizer(self._root(regions)) * math.sqrt(regions.shape[2])
             members = [self.probe(self._summary(regions))]
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)
-        nodes = F.elu(torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1))
+        nodes = F.elu(
+            torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1)
+        )
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
         shares = assignment / regions.shape[1] if self.is_refined else assignment
         votes = self.readout(shares.mT @ nodes).to(regions.dtype)

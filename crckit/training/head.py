@@ -167,7 +167,9 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
                 del frozen
                 precision = training_precision(features, device)
                 objective = self.objective(module)
-                loop = Loop(self, objective, encoder, self.view, device, precision, seed, checkpoint)
+                loop = Loop(
+                    self, objective, encoder, self.view, device, precision, seed, checkpoint
+                )
                 loop.run(training, validation if self.early_stopping else None, bar)
 
         self.history_ = loop.history

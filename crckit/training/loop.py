@@ -76,7 +76,14 @@ class Loop:
             optimizer = ScheduledOptimizer(groups, recipe, device)
             loss = torch.zeros((), device=device)
             step = Step(
-                self.objective, self.encoder, self.view, optimizer, self.precision, pool, n_shards, loss
+                self.objective,
+                self.encoder,
+                self.view,
+                optimizer,
+                self.precision,
+                pool,
+                n_shards,
+                loss,
             )
             is_replayed = device.type == "cuda" and self.objective.replayable
             call = ReplayedStep(step, device) if is_replayed else step

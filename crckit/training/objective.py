@@ -1,9 +1,7 @@
 """What the training loop minimises."""
 
-
 from torch import Tensor, nn
 from torch.nn import functional as F
-
 
 
 class Objective(nn.Module):

@@ -3,6 +3,7 @@
 import math
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ SGD_MOMENTUM = 0.9
 # Under backbone_lr_scale="auto", a stage's share of the learning rate over its weights' RMS.
 CONVOLUTIONAL_PACE = 2.0
 TRANSFORMER_PACE = 0.1
+FIRST_STAGE_SHARE = 0.25  # of the last stage's pace: early features are general already
 
 Groups: TypeAlias = list[tuple[list[nn.Parameter], float]]
 
@@ -23,16 +25,21 @@ def parameter_groups(head: nn.Module, encoder: Encoder | None, recipe: Recipe) -
     """Pair the trainable parameters with their shares of the recipe's learning rate."""
     groups: Groups = [(list(head.parameters()), 1.0)]
     if encoder is not None:
-        groups += [(s, _share(s, encoder.backbone, recipe)) for s in encoder.backbone.stages()]
+        stages = encoder.backbone.stages()
+        decays = np.geomspace(1, FIRST_STAGE_SHARE, len(stages))[::-1].tolist()
+        for stage, decay in zip(stages, decays, strict=True):
+            is_auto = recipe.backbone_lr_scale == "auto"
+            share = decay * _pace(stage, encoder.backbone) if is_auto else recipe.backbone_lr_scale
+            groups.append((stage, float(share)))
     return [([p for p in parameters if p.requires_grad], share) for parameters, share in groups]
 
 
-def _share(stage: list[nn.Parameter], backbone: Backbone, recipe: Recipe) -> float:
-    if recipe.backbone_lr_scale != "auto":
-        return float(recipe.backbone_lr_scale)
+def _pace(stage: list[nn.Parameter], backbone: Backbone) -> float:
     # Adam's step ignores the size of the weights, which differs tenfold between checkpoints.
     matrices = [p.detach() for p in stage if p.ndim > 1] or [p.detach() for p in stage]
-    rms = math.sqrt(sum(p.square().sum().item() for p in matrices) / sum(map(Tensor.numel, matrices)))
+    rms = math.sqrt(
+        sum(p.square().sum().item() for p in matrices) / sum(map(Tensor.numel, matrices))
+    )
     return rms * (TRANSFORMER_PACE if backbone.has_class_token else CONVOLUTIONAL_PACE)
 
 
@@ -47,14 +54,18 @@ class ScheduledOptimizer:
         for parameters, share in groups:
             for decayed in (True, False):  # biases and gains do not decay
                 if chosen := [p for p in parameters if (p.ndim > 1) == decayed]:
-                    options.append({"params": chosen, "weight_decay": recipe.weight_decay * decayed})
+                    options.append(
+                        {"params": chosen, "weight_decay": recipe.weight_decay * decayed}
+                    )
                     shares.append(share)
         self._shares = torch.tensor(shares, device=device)
         self._rates = torch.zeros_like(self._shares)
         if recipe.optimizer == "sgd":
             self._optimizer: Any = torch.optim.SGD(options, momentum=SGD_MOMENTUM, fused=True)
         else:
-            self._optimizer = torch.optim.AdamW(options, fused=True, capturable=device.type == "cuda")
+            self._optimizer = torch.optim.AdamW(
+                options, fused=True, capturable=device.type == "cuda"
+            )
         self._link_rates()
 
     def set_progress(self, step: int, n_steps: int) -> float:

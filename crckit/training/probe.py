@@ -73,11 +73,17 @@ class Probe(nn.Module):
         self.linear.bias.copy_(solution[:, -1])
 
 
-def _solve(rows: Tensor, targets: Tensor, weights: Tensor, strength: float, start: Tensor) -> Tensor:
+def _solve(
+    rows: Tensor, targets: Tensor, weights: Tensor, strength: float, start: Tensor
+) -> Tensor:
     """Minimise the penalised log loss over (n_classes, n_features + 1) weights and biases."""
     solution = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS(
-        [solution], max_iter=100, history_size=10, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+        [solution],
+        max_iter=100,
+        history_size=10,
+        tolerance_change=1e-6,
+        line_search_fn="strong_wolfe",
     )
 
     def cost() -> Tensor:

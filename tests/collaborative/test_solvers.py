@@ -47,7 +47,9 @@ def test_leaving_out_equals_refitting(kind, gamma, n_features, groups):
     X, y, dictionary = sorted_problem([7, 3, 5], n_features, seed=0)
     left_out = torch.tensor(groups)
 
-    found = class_scores(kind(dictionary, 0.01, gamma), torch.tensor(X)[left_out[:, 0]], RULES, left_out)
+    found = class_scores(
+        kind(dictionary, 0.01, gamma), torch.tensor(X)[left_out[:, 0]], RULES, left_out
+    )
 
     for rule, scores in zip(RULES, found, strict=True):
         for group, row in zip(groups, scores, strict=True):
@@ -58,7 +60,10 @@ def test_leaving_out_equals_refitting(kind, gamma, n_features, groups):
 
 def test_fast_products_equal_the_plain_ones():
     generator = torch.Generator().manual_seed(0)
-    left, right = torch.randn(1100, 300, generator=generator), torch.randn(300, 257, generator=generator)
+    left, right = (
+        torch.randn(1100, 300, generator=generator),
+        torch.randn(300, 257, generator=generator),
+    )
 
     torch.testing.assert_close(inner(left, right.T), left @ right, atol=1e-3, rtol=0)
     torch.testing.assert_close(gram(left), left @ left.T, atol=1e-3, rtol=0)
