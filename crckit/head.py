@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 from torch import Tensor
 
 from crckit.inputs import ArrayFeatures, Features, chunks, resolve_layer_sizes
-from extractors.devices import Device, explain_out_of_memory, resolve_device
+from extractors.devices import Device, device_after_loading, explain_out_of_memory, resolve_device
 from extractors.encoder import View
 from extractors.features import ImageFeatures
 
@@ -61,6 +61,8 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
 
     def check_parameters(self) -> None:
         """Raise a ValueError for a bad parameter, before any work is done."""
+        if self.device != "auto":
+            resolve_device(self.device)
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to ``X``, a 2-D array or an extractor's output, and to labels of any type."""
@@ -68,19 +70,24 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
 
     def predict(self, X: Any) -> np.ndarray:
         """Give the most probable class of each row."""
-        best = self._map(X, lambda batch: self._class_scores(batch).argmax(1))
+        best = self.map_batches(X, lambda batch: self._class_scores(batch).argmax(1))
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Give (n, n_classes) probabilities, in the order of ``classes_``."""
-        return self._map(X, lambda batch: self.logits(batch).double().softmax(1))
+        return self.map_batches(X, lambda batch: self.logits(batch).double().softmax(1))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Give (n, n_classes) scores, highest for the prediction; for two classes, the log odds."""
         check_is_fitted(self)
         if len(self.classes_) == 2:
-            return self._map(X, lambda batch: self.logits(batch).double().diff(dim=1)[:, 0])
-        return self._map(X, lambda batch: self._class_scores(batch).double())
+            return self.map_batches(X, lambda batch: self.logits(batch).double().diff(dim=1)[:, 0])
+        return self.map_batches(X, lambda batch: self._class_scores(batch).double())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if hasattr(self, "classes_"):
+            self.device = device_after_loading(self.device)
 
     def _class_scores(self, features: Tensor) -> Tensor:
         return self.logits(features)
@@ -92,8 +99,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
         for name in [name for name in vars(draft) if start_afresh and name.endswith("_")]:
             delattr(draft, name)
         change(draft)
-        vars(self).clear()
-        vars(self).update(vars(draft))
+        self.__dict__ = vars(draft)
         return self
 
     def _fit(self, X: Any, y: Any) -> None:
@@ -154,10 +160,10 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
             )
         return X
 
-    def _map(
+    def map_batches(
         self, X: Any, function: Callable[[Tensor], Tensor], most_rows: int = 2**31
     ) -> np.ndarray:
-        """Apply ``function`` to ``X`` a piece at a time, so that memory stays bounded."""
+        """Apply ``function`` to batches of the head's view of ``X``, and join the results."""
         features, device = self._checked_features(X), self._device_for(X)
         result, done = np.empty(0), 0
         with torch.no_grad(), explain_out_of_memory("Set the head's device to 'cpu'."):

@@ -24,6 +24,13 @@ def shuffled_ranks(targets: np.ndarray, seed: int) -> np.ndarray:
     return ranks
 
 
+def pick_evenly(targets: np.ndarray, limit: int, among: np.ndarray | None = None) -> np.ndarray:
+    """Choose up to ``limit`` rows, evenly from the classes, and the same on every run."""
+    among = np.arange(len(targets)) if among is None else among
+    turns = shuffled_ranks(targets[among], seed=0) + np.random.default_rng(0).random(len(among))
+    return among[np.sort(np.argsort(turns)[:limit])]
+
+
 def hold_out(targets: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Split the rows into kept and held-out ones, class by class, keeping one of every class."""
     ranks, counts = shuffled_ranks(targets, seed), np.bincount(targets)[targets]

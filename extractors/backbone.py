@@ -84,7 +84,7 @@ class Backbone(nn.Module):
             content.update(name.encode())
             content.update(values.flatten().view(torch.uint8).numpy().data)
         self.fingerprint = content.hexdigest()
-        # Equal weights under different code (a user's forward, another timm) must not share a cache.
+        # Equal weights under other code (a user's forward, another timm) must not share a cache.
         content.update(whole.numpy().tobytes())
         self.cache_name = content.hexdigest()
 

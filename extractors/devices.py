@@ -5,6 +5,7 @@ import functools
 import itertools
 import multiprocessing
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,6 +42,15 @@ def resolve_device(device: Device) -> torch.device:
             "devices. Use device='auto' or device='cpu'."
         )
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def device_after_loading(device: Device) -> Device:
+    """Keep a fitted model's ``device``, unless it names a GPU that this machine lacks."""
+    kind, _, index = str(device).partition(":")
+    if kind != "cuda" or int(index or 0) < torch.cuda.device_count():
+        return device
+    warnings.warn(f"This machine has no {device} device; using device='auto'.", stacklevel=3)
+    return "auto"
 
 
 @functools.cache

@@ -61,7 +61,8 @@ class Encoder(nn.Module):
         return view == "regions" and self.layout is not None
 
     def forward(self, pixels: Tensor, view: View) -> Tensor:
-        return self.pool(*self.backbone(pixels), view)
+        whole, cells = self.backbone(pixels)
+        return self.pool(whole, cells, view)
 
     def pool(self, whole: Tensor, cells: Tensor | None, view: View) -> Tensor:
         """Make ``view``, in float32, from the backbone's output."""

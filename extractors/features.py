@@ -1,7 +1,6 @@
 """The lazy array that carries images, a backbone and a layout from an extractor to a head."""
 
 import copy
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -18,6 +17,7 @@ from extractors.encoder import Encoder, View
 from extractors.images import ImageSource, digest
 from extractors.inference import Runtime, encode
 from extractors.pixels import allocate, read_pixels
+from extractors.progress import progress_bar
 from extractors.repeatable import single_threaded
 
 
@@ -95,7 +95,10 @@ class ImageFeatures(NDArrayOperatorsMixin):
                     fill(row, whole, cells)
         if not missing:
             return result
-        with closing(encode(encoder.backbone, self._read(missing, digests), runtime)) as encodings:
+        with (
+            closing(encode(encoder.backbone, self._read(missing, digests), runtime)) as encodings,
+            progress_bar(runtime.verbose, len(missing), "Features", "image") as bar,
+        ):
             for row, (whole, cells) in encodings:
                 if not whole.isfinite().all():
                     raise ValueError(
@@ -105,6 +108,7 @@ class ImageFeatures(NDArrayOperatorsMixin):
                 whole_store.put(keys[row], whole)
                 cell_store.put(keys[row], cells)
                 fill(row, whole, cells)
+                bar.update()
         return result
 
     def decoded(self) -> "ImageFeatures":
@@ -113,9 +117,11 @@ class ImageFeatures(NDArrayOperatorsMixin):
             return self
         side = self.encoder.backbone.preprocessing.decoded_size
         pixels = allocate((len(self), side, side, 3), torch.uint8)
-        with single_threaded():
+        bar = progress_bar(self.runtime.verbose, len(self), "Reading", "image")
+        with single_threaded(), bar:
             for row, image in self._read(range(len(self)), self._digests()):
                 pixels[row] = image
+                bar.update()
         return self._changed(_decoded=(pixels, np.arange(len(self))))
 
     def pixels(self) -> tuple[Tensor, Tensor]:
@@ -130,10 +136,6 @@ class ImageFeatures(NDArrayOperatorsMixin):
         """The same images and layout through a fine-tuned backbone, which is never cached."""
         encoder = Encoder(backbone, self.encoder.layout)
         return self._changed(encoder=encoder, _caches_features=False, _array=None)
-
-    def on(self, device: torch.device, precision: torch.dtype) -> "ImageFeatures":
-        runtime = dataclasses.replace(self.runtime, device=device, precision=precision)
-        return self._changed(runtime=runtime, _array=None)
 
     def __len__(self) -> int:
         return len(self.images)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ class Runtime:
     precision: torch.dtype
     batch_size: int
     cache: Path | Literal["memory"] | None
+    verbose: bool | int | str
 
     @property
     def cache_name(self) -> str:
@@ -35,7 +36,7 @@ class Runtime:
 
 def encode(
     backbone: Backbone, pixels: Iterable[tuple[int, Tensor]], runtime: Runtime
-) -> Iterator[tuple[int, Encoding]]:
+) -> Generator[tuple[int, Encoding], None, None]:
     """Turn ``(row, pixels)`` pairs into ``(row, encoding)`` pairs, each on the CPU.
 
     Kernels are chosen by shape and round differently, so every batch is padded to one size. An

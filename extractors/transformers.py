@@ -11,7 +11,7 @@ from torch import nn
 
 from extractors.backbone import Backbone
 from extractors.cache import CacheOption, resolve_cache
-from extractors.devices import Device, resolve_device, resolve_precision
+from extractors.devices import Device, device_after_loading, resolve_device, resolve_precision
 from extractors.encoder import Encoder
 from extractors.features import ImageFeatures
 from extractors.images import as_images
@@ -44,6 +44,8 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         folder for other processes and later runs too.
     random_state : int, RandomState or None, default=0
         Seeds the weights when ``weights=None``.
+    verbose : "auto" or bool, default="auto"
+        ``"auto"`` shows the progress of extraction in a terminal or notebook.
 
     Attributes
     ----------
@@ -60,6 +62,7 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
     batch_size: int | str = "auto"
     cache: CacheOption = "memory"
     random_state: Any = 0
+    verbose: bool | int | str = "auto"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         # scikit-learn would wrap `transform` in a DataFrame, which ends fine-tuning.
@@ -94,6 +97,11 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         """Accept the request and stay lazy, so that the next step can still fine-tune."""
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if hasattr(self, "backbone_"):
+            self.device = device_after_loading(self.device)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.requires_fit = False
@@ -117,7 +125,7 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         if not isinstance(size, Integral) or size < 1:
             raise ValueError(f"batch_size must be 'auto' or a positive integer, got {size!r}.")
         precision = resolve_precision(self.precision, device)
-        return Runtime(device, precision, int(size), resolve_cache(self.cache))
+        return Runtime(device, precision, int(size), resolve_cache(self.cache), self.verbose)
 
 
 def draw_seed(random_state: Any) -> int:
@@ -136,7 +144,7 @@ class GlobalFeatures(Extractor):
     ----------
     backbone : str or torch.nn.Module, default="vit_small_patch14_dinov2.lvd142m"
         A timm name, or a module that turns normalised images into maps, tokens or vectors.
-    weights, image_size, device, precision, batch_size, cache, random_state
+    weights, image_size, device, precision, batch_size, cache, random_state, verbose
         See :class:`Extractor`.
     """
 
@@ -165,7 +173,7 @@ class RegionFeatures(_RegionExtractor):
     regions : int or list, default=52
         How many regions to lay out; 52 in 3 layers are the graph paper's own. Or your own
         ``(left, top, right, bottom)`` boxes, from 0 to 1: one list, or a list for each layer.
-    weights, image_size, device, precision, batch_size, cache, random_state
+    weights, image_size, device, precision, batch_size, cache, random_state, verbose
         See :class:`Extractor`.
     """
 

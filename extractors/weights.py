@@ -28,11 +28,7 @@ def load_backbone(
 
     Named backbones are shared between callers, so whoever trains one must copy it first.
     """
-    if not isinstance(image_size, Integral) or not 8 <= image_size <= MAX_IMAGE_SIZE:
-        raise ValueError(
-            f"image_size must be an integer from 8 to {MAX_IMAGE_SIZE}, got {image_size!r}."
-        )
-    image_size = int(image_size)
+    image_size = _checked_size(image_size)
     file = None if weights is None or weights == "pretrained" else _weights_file(weights)
     if isinstance(backbone, nn.Module):
         return _from_module(backbone, file, image_size)
@@ -56,6 +52,31 @@ def build_network(name: str, image_size: int, seed: int = 0, **options: Any) -> 
         options["img_size"] = image_size
     with seeded(seed):
         return timm.create_model(name, num_classes=0, **options)
+
+
+def is_built_in(name: str | None) -> bool:
+    """Whether timm can build ``name`` from its own code, without asking a hub."""
+    import timm
+
+    return name is not None and ":" not in name and timm.is_model(name)
+
+
+def restore_backbone(
+    architecture: str, preprocessing: Preprocessing, weights: dict[str, torch.Tensor]
+) -> Backbone:
+    """Build a saved backbone, offline."""
+    if not is_built_in(architecture):
+        raise ValueError(f"this version of timm has no {architecture!r}")
+    family = architecture.partition(".")[0]  # the tag names weights, and timm may retire it
+    network = build_network(family, _checked_size(preprocessing.image_size))
+    network.load_state_dict(weights)
+    return Backbone(network, preprocessing, architecture)
+
+
+def _checked_size(size: Any) -> int:
+    if not isinstance(size, Integral) or not 8 <= int(size) <= MAX_IMAGE_SIZE:
+        raise ValueError(f"image_size must be an integer from 8 to {MAX_IMAGE_SIZE}, got {size!r}.")
+    return int(size)
 
 
 def _weights_file(weights: Any) -> Path:

@@ -37,8 +37,8 @@ class Coder:
 
     def solver(self, device: torch.device) -> Solver:
         if device not in self.solvers:
-            parts = (part.to(device) for part in (self.atoms, self.targets, self.scales))
-            dictionary = Dictionary(*parts, kernel_gamma=self.kernel_gamma)
+            atoms, targets, scales = (t.to(device) for t in (self.atoms, self.targets, self.scales))
+            dictionary = Dictionary(atoms, targets, scales, self.kernel_gamma)
             self.solvers[device] = solve(dictionary, self.alpha, self.gamma)
             dictionary.forget_products()
         return self.solvers[device]

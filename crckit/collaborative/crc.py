@@ -79,9 +79,8 @@ class CRCClassifier(RidgeCodedHead):
         new_rows = self._checked_features(X).view(self.view)
         y = self._checked_labels(y, len(new_rows))
         (coder,) = self.coders_
-        first_order = self.atom_rows_.argsort()
-        rows = torch.cat([coder.training_rows()[first_order], new_rows])
-        old_labels = self.classes_[coder.targets.numpy()[first_order]]
+        rows = torch.cat([coder.training_rows()[self.atom_rows_.argsort()], new_rows])
+        old_labels = self.training_labels()
         unique_labels(self.classes_, y)  # refuses text beside numbers
         self.classes_, targets = np.unique(np.concatenate([old_labels, y]), return_inverse=True)
         kept = {"alpha": self.alpha_, "rules": (self.rule_,), "fit_intercept": self.fit_intercept_}

@@ -105,7 +105,8 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
         honest = torch.as_tensor(held) if len(held) else None
         self._fit_metric(features.view("whole"), targets, plan, device, honest)
         if self.fine_tuned_:
-            self.validation_score_ = vars(self).pop("loo_score_")
+            self.validation_score_ = self.loo_score_
+            del self.loo_score_
 
     def embed(self, features: Tensor) -> Tensor:
         return self.sigma_.power(unit_rows(features, features.dtype), -0.5)

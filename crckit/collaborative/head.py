@@ -74,7 +74,7 @@ class CollaborativeHead(Head):
         def score(batch: Tensor) -> Tensor:
             return -self._average(c.residuals(rows).amin(1) for c, rows in self._pairs(batch))
 
-        return self._map(X, score)
+        return self.map_batches(X, score)
 
     def explain(self, X: Any, n_samples: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """Find the training samples that do most to rebuild each row of ``X``.
@@ -95,8 +95,13 @@ class CollaborativeHead(Head):
             atoms = weights.abs().topk(count).indices
             return torch.stack([atoms.double(), weights.gather(1, atoms).double()], dim=1)
 
-        found = self._map(X, largest, max(1, _EXPLAINED_VALUES // len(self.atom_rows_)))
+        found = self.map_batches(X, largest, max(1, _EXPLAINED_VALUES // len(self.atom_rows_)))
         return self.atom_rows_[found[:, 0].astype(int)], found[:, 1]
+
+    def training_labels(self) -> np.ndarray:
+        """Give the label of each training row, as :meth:`explain` numbers them."""
+        check_is_fitted(self)
+        return self.classes_[self.coders_[0].targets.numpy()[self.atom_rows_.argsort()]]
 
     def loo_predict(self) -> np.ndarray:
         """Predict each training row from all the others. Rows that disagree may be mislabelled."""

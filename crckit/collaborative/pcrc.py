@@ -77,9 +77,9 @@ class PCRCClassifier(RidgeCodedHead):
         votes = self._votes(outcome.scores)
         layers = [sum(next(votes) for _ in range(size)) / size for size in self.layer_sizes_]
         errors = torch.stack(layers) - F.one_hot(trials.targets, len(self.classes_))  # type: ignore[arg-type]
-        errors = (errors * trials.weights.sqrt()[:, None]).flatten(1).cpu().numpy()
+        weighted = (errors * trials.weights.sqrt()[:, None]).flatten(1).cpu().numpy()
         ridge = _EVENNESS * np.eye(n_layers)
-        system = np.vstack([errors.T, ridge, np.full(n_layers, _SUM_TO_ONE)])
+        system = np.vstack([weighted.T, ridge, np.full(n_layers, _SUM_TO_ONE)])
         weights, _ = nnls(system, np.append(np.zeros(len(system) - 1), _SUM_TO_ONE))
         self.layer_weights_ = weights / weights.sum()
         scores = (-self._pooled_logits(outcome.scores)).exp()

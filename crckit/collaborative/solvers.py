@@ -283,8 +283,9 @@ def cheapest_form(sizes: Tensor, width: int, kernel: bool, device: torch.device)
             "kernel='linear', after Nystroem if need be" if kernel else "PCA to cut the features"
         )
         raise MemoryError(
-            f"Solving for {n_atoms:,} samples of {width:,} features needs {8e-9 * n_values:,.1f} GB, "
-            f"but {free / 1e9:,.1f} GB is free on the {device.type}. Use {remedy}, or fewer samples."
+            f"Solving for {n_atoms:,} samples of {width:,} features needs "
+            f"{8e-9 * n_values:,.1f} GB, but {free / 1e9:,.1f} GB is free on the {device.type}. "
+            f"Use {remedy}, or fewer samples."
         )
     return kind
 

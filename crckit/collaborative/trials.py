@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from crckit.collaborative.dictionary import Dictionary
 from crckit.collaborative.rules import class_scores
 from crckit.collaborative.solvers import Solver
-from crckit.labels import shuffled_ranks
+from crckit.labels import pick_evenly
 
 MAX_GROUP = 64
 _NEAR_COPY_SHARE = 0.25  # of the mean squared distance between classmates
@@ -50,11 +49,9 @@ class Trials:
 
 
 def pick_rows(targets: Tensor, limit: int, among: Tensor | None = None) -> Tensor:
-    """Choose up to ``limit`` rows, evenly from the classes, and the same on every run."""
-    among = torch.arange(len(targets), device=targets.device) if among is None else among
-    ranks = shuffled_ranks(targets[among].cpu().numpy(), seed=0)
-    turns = ranks + np.random.default_rng(0).random(len(ranks))
-    return among[np.sort(np.argsort(turns)[:limit])]
+    """:func:`pick_evenly`, for tensors on any device."""
+    rows = pick_evenly(targets.cpu().numpy(), limit, None if among is None else among.cpu().numpy())
+    return torch.as_tensor(rows, device=targets.device)
 
 
 def make_trials(dictionary: Dictionary, positions: Tensor, every_row: bool = False) -> Trials:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from crckit.checks import check_count, check_number, check_option
 from crckit.graph.layers import mincut_loss
-from crckit.graph.network import HierGAT
+from crckit.graph.network import HierGAT, Trace
 from crckit.training.head import TrainableHead
 from crckit.training.objective import Objective
+from extractors.devices import placed
 from extractors.encoder import View
 
-_PAPER = {
+_PAPER: dict[str, Any] = {
     "architecture": "paper",
     "optimizer": "sgd",
     "learning_rate": 1e-5,
@@ -112,6 +113,14 @@ class HierGATClassifier(TrainableHead):
     ) -> None:
         if module.is_refined:
             module.initialize(features, targets, weights)
+
+    def trace(self, features: Tensor) -> Trace:
+        """Look inside the fitted module, for a batch that :meth:`map_batches` gives."""
+        return placed(self.module_, features.device, features.dtype).trace(features)
+
+    def region_votes(self, features: Tensor) -> Tensor:
+        """Give each region's part of the graph's logits: (n, n_regions, n_classes)."""
+        return placed(self.module_, features.device, features.dtype).region_votes(features)
 
     def objective(self, module: HierGAT) -> GraphObjective:
         return GraphObjective(module, self.label_smoothing)

@@ -101,9 +101,18 @@ class HierGAT(nn.Module):
             torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1)
         )
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
-        shares = assignment / regions.shape[1] if self.is_refined else assignment
-        votes = self.readout(shares.mT @ nodes).to(regions.dtype)
+        votes = self.readout(self._shares(assignment).mT @ nodes).to(regions.dtype)
         return Trace(nodes, assignment, votes, [votes.sum(1), *members])
+
+    def region_votes(self, regions: Tensor) -> Tensor:
+        """Split the graph's logits, less their bias, exactly: (n, n_regions, n_classes)."""
+        nodes, assignment, *_ = self.trace(regions)
+        shares = self._shares(assignment)
+        gates = self.readout.gate(shares.mT @ nodes).sigmoid()
+        return (shares @ gates) * F.linear(nodes, self.readout.value.weight)
+
+    def _shares(self, assignment: Tensor) -> Tensor:
+        return assignment / assignment.shape[1] if self.is_refined else assignment
 
     def _summary(self, regions: Tensor) -> Tensor:
         return self._root(regions[:, -self.layer_sizes[-1] :].mean(1))

@@ -17,7 +17,6 @@ from crckit.labels import class_weights, hold_out
 from crckit.training.checkpoint import Checkpoint
 from crckit.training.loop import Examples, Loop, count_steps
 from crckit.training.objective import Objective
-from crckit.training.progress import progress_bar
 from crckit.training.recipe import Recipe
 from crckit.training.tuning import (
     ready_for_training,
@@ -29,6 +28,7 @@ from extractors.backbone import Backbone
 from extractors.devices import placed
 from extractors.features import ImageFeatures
 from extractors.images import digest
+from extractors.progress import progress_bar
 from extractors.repeatable import seeded, single_threaded
 from extractors.transformers import draw_seed
 
@@ -69,7 +69,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     validation_fraction : float, default=0.1
     n_iter_no_change : int, default=3
     checkpoint : folder or None, default=None
-        Save each epoch here. The same fit on the same data resumes from it, and deletes it when done.
+        Save each epoch here. The same fit on the same data resumes from it, then deletes it.
     random_state : int, RandomState or None, default=0
     verbose : "auto" or bool, default="auto"
         ``"auto"`` shows a progress bar in a terminal or notebook, but not in a parallel search.
@@ -109,14 +109,14 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
 
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
         self.fine_tuned_ = will_fine_tune(self, features)
-        self.module_ = self._train(features, targets, device)
+        self.module_: Any = self._train(features, targets, device)
 
     def logits(self, features: Tensor) -> Tensor:
         return placed(self.module_, features.device, features.dtype)(features)
 
     def transform(self, X: Any) -> np.ndarray:
         """Give a vector for each row from the tuned backbone, for another estimator to use."""
-        return self._map(X, self.embed)
+        return self.map_batches(X, self.embed)
 
     @property
     def _n_features_out(self) -> int:
@@ -134,7 +134,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         device: torch.device,
         split: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> nn.Module:
-        """Set ``backbone_`` and ``history_``, and give the module trained on ``split``'s first rows."""
+        """Set ``backbone_`` and ``history_``, and give the module, trained on ``split[0]``."""
         seed = draw_seed(self.random_state)
         fraction = self.validation_fraction if self.early_stopping else 0
         kept, held = split or hold_out(targets, fraction, seed)
@@ -173,7 +173,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
                 loop.run(training, validation if self.early_stopping else None, bar)
 
         self.history_ = loop.history
-        self.backbone_: Backbone | None = encoder and encoder.backbone
+        self.backbone_: Backbone | None = None if encoder is None else encoder.backbone
         if self.backbone_ is not None:
             self.backbone_.freeze()
         if checkpoint:

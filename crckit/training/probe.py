@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from crckit.labels import hold_out
 
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C
-_DEFAULT_STRENGTH = 100.0  # when too few rows can be held out to choose one
+DEFAULT_STRENGTH = 100.0  # when too few rows can be held out to choose one
 _MIN_HELD_ROWS = 10
 _SOFTNESS = 4.0
 _TINY = 1e-30
@@ -61,7 +61,7 @@ class Probe(nn.Module):
         seed = int(torch.randint(2**31 - 1, ()))
         kept, held = hold_out(targets.cpu().numpy(), 0.2, seed)
         solution = rows.new_zeros(self.linear.out_features, rows.shape[1] + 1)
-        strength, least = _DEFAULT_STRENGTH, np.inf
+        strength, least = DEFAULT_STRENGTH, np.inf
         for candidate in STRENGTHS if len(held) >= _MIN_HELD_ROWS else ():
             trial = _solve(rows[kept], targets[kept], weights[kept], candidate, solution)
             loss = float(_log_loss(rows[held], targets[held], weights[held], trial))

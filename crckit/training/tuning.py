@@ -74,6 +74,7 @@ def with_own_backbone(features: ImageFeatures, trainable_stages: int | None) -> 
 
 
 def _has_placeholder_statistics(layer: nn.Module) -> bool:
-    if not isinstance(layer, nn.BatchNorm2d) or layer.running_var is None:
+    if not isinstance(layer, nn.BatchNorm2d):
         return False
-    return bool((layer.running_var == 1).all() and (layer.running_mean == 0).all())  # type: ignore[attr-defined]
+    mean, variance = layer.running_mean, layer.running_var
+    return mean is not None and variance is not None and not (mean.any() or (variance - 1).any())

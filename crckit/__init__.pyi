@@ -1,0 +1,36 @@
+from .collaborative.crc import CRCClassifier as CRCClassifier
+from .collaborative.dml import DMLCRCClassifier as DMLCRCClassifier
+from .collaborative.dml import DMLProCRCClassifier as DMLProCRCClassifier
+from .collaborative.layer import CollaborativeLayer as CollaborativeLayer
+from .collaborative.pcrc import PCRCClassifier as PCRCClassifier
+from .collaborative.procrc import ProCRCClassifier as ProCRCClassifier
+from .evaluation.baseline import ProbeClassifier as ProbeClassifier
+from .evaluation.comparison import compare as compare
+from .evaluation.report import write_report as write_report
+from .evaluation.scores import evaluate as evaluate
+from .extraction import Extractor as Extractor
+from .extraction import GlobalFeatures as GlobalFeatures
+from .extraction import ImageFeatures as ImageFeatures
+from .extraction import RegionFeatures as RegionFeatures
+from .extraction import VGG19Features as VGG19Features
+from .extraction import XceptionRegions as XceptionRegions
+from .extraction import clear_cache as clear_cache
+from .extraction import load_images as load_images
+from .graph.classifier import HierGATClassifier as HierGATClassifier
+from .graph.network import HierGAT as HierGAT
+from .head import Head as Head
+from .linear import LinearHeadClassifier as LinearHeadClassifier
+from .plots.curves import SweepDisplay as SweepDisplay
+from .plots.curves import TrainingCurveDisplay as TrainingCurveDisplay
+from .plots.graph import ClusterDisplay as ClusterDisplay
+from .plots.graph import EmbeddingDisplay as EmbeddingDisplay
+from .plots.photos import MistakesDisplay as MistakesDisplay
+from .plots.photos import RebuildDisplay as RebuildDisplay
+from .plots.regions import EvidenceDisplay as EvidenceDisplay
+from .plots.regions import RegionsDisplay as RegionsDisplay
+from .saving.file import load as load
+from .saving.file import save as save
+from .training.head import TrainableHead as TrainableHead
+from .training.objective import Objective as Objective
+
+__version__: str

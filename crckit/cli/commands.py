@@ -1,0 +1,168 @@
+"""The commands, each thin over the library."""
+
+import os
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+import crckit
+from crckit.cli import options
+from crckit.cli.output import check_output, emit, note
+from crckit.registry import OURS
+
+
+class OneLineErrors(click.Group):
+    """Report a user's mistake as one line. ``CRCKIT_DEBUG=1`` shows the traceback."""
+
+    def invoke(self, context: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
+            try:
+                return super().invoke(context)
+            except (BrokenPipeError, click.exceptions.Exit, click.Abort):
+                raise
+            except click.UsageError as error:
+                note(f"Error: {error.format_message()}")
+                context.exit(2)
+            except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
+                if os.environ.get("CRCKIT_DEBUG"):
+                    raise
+                note(f"Error: {error}")
+                context.exit(1)
+
+
+@click.group(cls=OneLineErrors, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(crckit.__version__)
+def main() -> None:
+    """Tell apart look-alike classes in photographs.
+
+    A FOLDER has a subfolder for each class. A CSV or TSV of paths and labels works in its place.
+    """
+
+
+@main.command()
+@click.argument("folder", type=options.EXISTING)
+@click.option("-o", "--output", type=options.NEW_FILE, required=True, help="The model to write.")
+@click.option("--head", default="hiergat", show_default=True, help=options.HEAD_NAMES + ".")
+@click.option("--fine-tune/--frozen", default=None, help="[default: tune, if the head can]")
+@click.option("--checkpoint", metavar="FOLDER", help="Save each epoch here, and resume from it.")
+@options.model_options
+def fit(folder: Path, output: Path, head: str, **settings: Any) -> None:
+    """Train on FOLDER and save the model."""
+    images, labels = crckit.load_images(folder)
+    check_output(output, [folder, *images])
+    from sklearn.pipeline import make_pipeline
+
+    from crckit.saving.file import check_can_save
+
+    extractor, heads = options.build([head], **settings)
+    model = make_pipeline(extractor.fit(), *heads)
+    check_can_save(model)
+    note(f"Fitting {head} to {len(images)} images of {len(set(labels))} classes.")
+    start = time.perf_counter()
+    crckit.save(model.fit(images, labels), output)
+    note(f"Wrote {output} after {time.perf_counter() - start:.0f} s.")
+
+
+@main.command()
+@options.saved_model_options
+@click.argument("paths", nargs=-1, required=True, type=options.EXISTING)
+@click.option("-k", "--top-k", type=click.IntRange(1), default=1, help="Classes for each image.")
+@options.output_options
+def predict(
+    model: Path, device: str, paths: list[Path], top_k: int, style: str | None, output: Path | None
+) -> None:
+    """Classify PATHS: images, or folders of them."""
+    from extractors.datasets import find_images
+
+    images = find_images(paths)
+    check_output(output, [model, *images])
+    from crckit.evaluation.scores import ranked
+
+    fitted = _load(model, device)
+    probabilities, classes = fitted.predict_proba(images), fitted.classes_.tolist()
+    rows: list[dict[str, Any]] = [{"path": str(image)} for image in images]
+    for row, chances, best in zip(rows, probabilities, ranked(probabilities, top_k), strict=True):
+        for rank, column in enumerate(best, 1):
+            suffix = f"_{rank}" if rank > 1 else ""
+            row[f"label{suffix}"] = classes[column]
+            row[f"probability{suffix}"] = round(float(chances[column]), 6)
+    emit(rows, style, output)
+
+
+@main.command()
+@options.saved_model_options
+@click.argument("folder", type=options.EXISTING)
+@click.option("--report", type=options.NEW_FILE, help="Also write an HTML page.")
+@click.option("-k", "--top-k", type=click.IntRange(1), default=5, show_default=True)
+@options.output_options
+def evaluate(
+    model: Path,
+    device: str,
+    folder: Path,
+    report: Path | None,
+    top_k: int,
+    style: str | None,
+    output: Path | None,
+) -> None:
+    """Score MODEL on the labelled images in FOLDER."""
+    images, labels = crckit.load_images(folder)
+    for file in (report, output):
+        check_output(file, [model, folder, *images])
+    fitted = _load(model, device)
+    fitted[-1].classes_ = fitted.classes_.astype(str)  # as folders and tables give them
+    result = crckit.evaluate(fitted, images, labels)
+    if result.unknown_labels:
+        note(f"Warning: the model does not know {result.unknown_labels}; they count as mistakes.")
+    emit([{"images": len(images), **result.scores(top_k)}], style, output)
+    if report:
+        crckit.write_report(result, images, report, f"{model.name} on {folder.resolve().name}")
+        note(f"Wrote {report}.")
+
+
+@main.command()
+@click.argument("folder", type=options.EXISTING)
+@click.option("--head", "heads", multiple=True, help=f"{options.HEAD_NAMES}. Repeatable.")
+@click.option("--fine-tune/--frozen", default=False, help="[default: frozen]")
+@click.option("--cv", type=click.IntRange(2), default=5, show_default=True, help="Folds.")
+@options.model_options
+@options.output_options
+def compare(
+    folder: Path, heads: list[str], cv: int, style: str | None, output: Path | None, **settings: Any
+) -> None:
+    """Cross-validate heads on FOLDER; all of them by default."""
+    images, labels = crckit.load_images(folder)
+    check_output(output, [folder, *images])
+    names = heads or list(OURS["heads"])
+    extractor, estimators = options.build(names, **settings)
+    named = dict(zip(names, estimators, strict=True))
+    table = crckit.compare(named, images, labels, extractor=extractor, cv=cv)
+    emit(table.reset_index().to_dict("records"), style, output)
+
+
+@main.command()
+@click.argument("folder", type=options.EXISTING, required=False)
+def demo(folder: Path | None) -> None:
+    """Fine-tune and score the graph head, in about two minutes.
+
+    It uses a sample of FOLDER, or else scikit-learn's handwritten digits.
+    """
+    from crckit.cli.demo import run_demo
+
+    emit(run_demo(folder), "table", None)
+
+
+def _load(path: Path, device: str) -> Any:
+    from sklearn.pipeline import make_pipeline
+
+    from crckit.pipelines import steps_of
+
+    steps = steps_of(crckit.load(path))
+    if not isinstance(steps[0], crckit.Extractor) or not isinstance(steps[-1], crckit.Head):
+        raise ValueError(f"{path} does not hold both an extractor and a head. Use it from Python.")
+    for step in steps:
+        step.set_params(device=device)
+    return make_pipeline(*steps)

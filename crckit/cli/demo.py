@@ -1,0 +1,52 @@
+"""The real pipeline on a small problem: frozen baselines beside the fine-tuned graph head."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.datasets import load_digits
+from sklearn.pipeline import make_pipeline
+
+import crckit
+from crckit.cli.output import Rows, note
+from crckit.labels import hold_out, pick_evenly
+
+BACKBONE = "resnet18.a1_in1k"
+MAX_TRAINING_PHOTOS, MAX_TEST_PHOTOS = 600, 300
+_TEST_FRACTION = 1 / 3
+_DIGIT_SIZE = 96
+
+
+def run_demo(folder: Path | None) -> Rows:
+    if folder is None:
+        digits = load_digits()
+        images, labels = (digits.images / 16)[..., None], digits.target
+        extractor = crckit.RegionFeatures(BACKBONE, image_size=_DIGIT_SIZE)
+    else:
+        images, labels = crckit.load_images(folder)
+        extractor = crckit.RegionFeatures(BACKBONE)
+    classes, targets = np.unique(labels, return_inverse=True)
+    train, test = hold_out(targets, _TEST_FRACTION, seed=0)
+    if not len(test):
+        raise ValueError("The demo needs two photos or more of a class, so as to test on one.")
+    train = pick_evenly(targets, max(MAX_TRAINING_PHOTOS, len(classes)), train)
+    test = pick_evenly(targets, MAX_TEST_PHOTOS, test)
+    note(
+        f"Training on {len(train)} and testing on {len(test)} of {len(images)} images from "
+        f"{folder or 'the handwritten digits'}, in {len(classes)} classes, with {BACKBONE}."
+    )
+    heads: dict[str, Any] = {
+        "linear probe, frozen": crckit.ProbeClassifier(),
+        "CRC, frozen": crckit.CRCClassifier(),
+        "graph head, fine-tuned": crckit.HierGATClassifier(),
+    }
+    rows = []
+    for name, head in heads.items():
+        note(f"Fitting: {name}")
+        start = time.perf_counter()
+        model = make_pipeline(extractor, head).fit(images[train], labels[train])
+        accuracy = float(model.score(images[test], labels[test]))
+        seconds = round(time.perf_counter() - start)
+        rows.append({"head": name, "test accuracy": accuracy, "seconds": seconds})
+    return rows

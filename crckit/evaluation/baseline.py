@@ -1,0 +1,55 @@
+"""The linear probe that every head is measured against."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Normalizer, StandardScaler
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from crckit.training.probe import DEFAULT_STRENGTH, STRENGTHS
+from extractors.features import ImageFeatures
+
+_MAX_FOLDS = 3
+
+
+def whole_image_vectors(X: Any) -> Any:
+    """Give an extractor's output as one vector for each image, and anything else as it is."""
+    return X.view("whole").numpy() if isinstance(X, ImageFeatures) else X
+
+
+class ProbeClassifier(ClassifierMixin, BaseEstimator):
+    """scikit-learn's logistic regression on frozen whole-image vectors.
+
+    The vectors are scaled to unit length, centred and scaled again. Three-fold cross-validation
+    chooses ``C`` from 1, 10, 100 and 1000.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, whole_image_vectors(X), y)
+        regression = LogisticRegression(C=DEFAULT_STRENGTH, max_iter=1000)
+        n_folds = min(_MAX_FOLDS, np.unique(y, return_counts=True)[1].min())
+        if n_folds > 1:  # a tie goes to the first, and a small C gives timid probabilities
+            grid = {"C": STRENGTHS[::-1]}
+            regression = GridSearchCV(regression, grid, cv=n_folds, error_score="raise")
+        steps = Normalizer(), StandardScaler(with_std=False), Normalizer(), regression
+        self.pipeline_ = make_pipeline(*steps).fit(X, y)
+        self.classes_ = self.pipeline_.classes_
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._ask("predict", X)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._ask("predict_proba", X)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        return self._ask("decision_function", X)
+
+    def _ask(self, method: str, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        vectors = validate_data(self, whole_image_vectors(X), reset=False)
+        return getattr(self.pipeline_, method)(vectors)

@@ -1,0 +1,227 @@
+"""Cross-validate several heads behind one extractor, on the same folds."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special, stats
+from sklearn.base import clone
+from sklearn.model_selection import StratifiedGroupKFold, check_cv
+from sklearn.pipeline import make_pipeline
+from sklearn.utils import _safe_indexing, check_consistent_length
+from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.validation import column_or_1d
+
+from crckit.checks import check_count, check_option
+from crckit.evaluation.baseline import whole_image_vectors
+from crckit.evaluation.scores import Evaluation
+from crckit.head import Head
+from crckit.pipelines import steps_of
+from crckit.registry import OURS, create
+from extractors.features import ImageFeatures
+from extractors.images import as_images, digest
+from extractors.progress import progress_bar
+from extractors.transformers import Extractor
+
+
+def compare(
+    heads: Any = None,
+    images: Any = None,
+    labels: Any = None,
+    *,
+    extractor: Any = "regions",
+    cv: Any = 5,
+    groups: Any = None,
+    fine_tune: bool | None = None,
+    top_k: int = 5,
+    n_jobs: int | None = None,
+    verbose: bool | str = "auto",
+) -> pd.DataFrame:
+    """Cross-validate heads behind one extractor, each on the same folds.
+
+    Parameters
+    ----------
+    heads : list, dict or None, default=None
+        Classifiers or their registered names; a dict names the rows. None takes all of crckit's
+        and the probe. Other packages' classifiers get the whole-image vector.
+    images, labels
+    extractor : extractor, registered name or "passthrough", default="regions"
+        ``"passthrough"`` is for features, or for pipelines that bring their own extractors.
+    cv : int, splitter or list of (train, test) rows, default=5
+        A number gives stratified folds that keep each group, or else copies of a photo, together.
+    groups : array-like or None, default=None
+        Such as the individual or the outing that each photo shows.
+    fine_tune : bool or None, default=None
+        Sets it on every head that can tune. None keeps each estimator's own setting, and freezes
+        the heads that are given by name or by default.
+    top_k : int, default=5
+    n_jobs : int or None, default=None
+        Give the extractor a ``cache`` folder too, or each worker extracts every image.
+    verbose : "auto" or bool, default="auto"
+
+    Returns
+    -------
+    DataFrame
+        A row for each head, with the mean over folds of ``accuracy``, ``top_5_accuracy``,
+        ``log_loss``, ``fit_time`` and ``predict_time`` (seconds, without cached extraction), and
+        ``accuracy_std``, ``fine_tuned`` and ``p_value``. That is Nadeau and Bengio's corrected
+        paired t-test against the most accurate head, two-sided; the best itself has 1.
+        ``attrs["fold_accuracy"]`` holds each fold's accuracy.
+    """
+    if images is None or labels is None:
+        raise TypeError(
+            "compare needs images and labels: compare(heads, images, labels), or "
+            "compare(None, images, labels) for every head."
+        )
+    check_count("top_k", top_k)
+    check_option("fine_tune", fine_tune, None, True, False)
+    named = _named_heads(heads, fine_tune)
+    if extractor is None or (isinstance(extractor, str) and extractor != "passthrough"):
+        extractor = create("extractors", extractor or "regions")
+    labels = column_or_1d(labels)
+    if any(isinstance(step, Extractor) for step in steps_of(extractor)):
+        images = as_images(images)
+        if groups is None and isinstance(cv, Integral):
+            digests = [digest(image) for image in images]
+            groups = digests if len(set(digests)) < len(digests) else None
+    check_consistent_length(images, labels, groups)
+    if groups is not None and isinstance(cv, Integral):
+        cv = StratifiedGroupKFold(cv)
+    folds = list(check_cv(cv, labels, classifier=True).split(images, labels, groups))
+
+    extractor = make_pipeline(extractor)
+    jobs = [
+        delayed(_score)(clone(extractor), clone(head), images, labels, fold, top_k)
+        for head in named.values()
+        for fold in folds
+    ]
+    records = []
+    with progress_bar(verbose, len(jobs), "compare", "fit") as bar:
+        for record in Parallel(n_jobs, return_as="generator")(jobs):
+            records.append(record)
+            bar.update()
+    test_share = float(np.mean([len(test) / len(train) for train, test in folds]))
+    return _summary(pd.DataFrame(records), list(named), test_share)
+
+
+def corrected_p_value(differences: np.ndarray, test_share: float) -> float:
+    """Test paired fold scores, allowing for the overlap of their training sets."""
+    n_folds = len(differences)
+    if np.allclose(differences, 0):
+        return 1.0
+    if n_folds < 2:
+        return np.nan
+    error = np.sqrt(differences.var(ddof=1) * (1 / n_folds + test_share))
+    return float(2 * stats.t.sf(abs(differences.mean()) / max(error, 1e-300), n_folds - 1))
+
+
+def _named_heads(heads: Any, fine_tune: bool | None) -> dict[Any, Any]:
+    if heads is None:
+        heads = list(OURS["heads"])
+    if isinstance(heads, str) or hasattr(heads, "fit"):
+        heads = [heads]
+    estimators = []
+    for head in heads.values() if isinstance(heads, Mapping) else heads:
+        is_name = isinstance(head, str)
+        estimator = create("heads", head) if is_name else clone(head)
+        if is_name or fine_tune is not None:
+            names = [name for name in estimator.get_params() if name.endswith("fine_tune")]
+            estimator.set_params(**dict.fromkeys(names, bool(fine_tune)))
+        estimators.append(estimator)
+    if not estimators:
+        raise ValueError("heads is empty. Give some, or None for all of crckit's.")
+    names = list(heads) if isinstance(heads, Mapping) else _row_names(estimators)
+    return dict(zip(names, estimators, strict=True))
+
+
+def _row_names(estimators: list[Any]) -> list[str]:
+    """Use the classes' names, then parameters and numbers where those repeat."""
+    short = [" + ".join(type(step).__name__ for step in steps_of(e)) for e in estimators]
+    names, seen = [], Counter[str]()
+    for name, estimator in zip(short, estimators, strict=True):
+        full = name if short.count(name) == 1 else " ".join(repr(estimator).split())
+        seen[full] += 1
+        names.append(full if seen[full] == 1 else f"{full} #{seen[full]}")
+    return names
+
+
+def _score(
+    extractor: Any, head: Any, images: Any, labels: np.ndarray, fold: Any, top_k: int
+) -> dict[str, Any]:
+    train, test = fold
+    training = extractor.fit_transform(_safe_indexing(images, train), labels[train])
+    testing = _safe_indexing(images, test)
+    for step in steps_of(extractor):
+        testing = step.transform(testing)
+    if not _reads_image_features(head):
+        training, testing = whole_image_vectors(training), whole_image_vectors(testing)
+    for features in (training, testing):
+        if isinstance(features, ImageFeatures) and features.runtime.cache:
+            features.view("whole")  # so that the first head's times hold no extraction
+
+    start = time.perf_counter()
+    head.fit(training, labels[train])
+    fitted = time.perf_counter()
+    evaluation = Evaluation(labels[test], head.classes_, _probabilities(head, testing))
+    predicted = time.perf_counter()
+    # Another package's probabilities may disagree with its predictions, as SVC's do.
+    is_right = (
+        evaluation.is_right if isinstance(head, Head) else head.predict(testing) == labels[test]
+    )
+    has_probabilities = hasattr(head, "predict_proba")
+    return {
+        "accuracy": is_right.mean(),
+        f"top_{top_k}_accuracy": evaluation.top_k_accuracy(top_k) if _ranks(head) else np.nan,
+        "log_loss": evaluation.log_loss if has_probabilities else np.nan,
+        "fit_time": fitted - start,
+        "predict_time": predicted - fitted,
+        "fine_tuned": _has_tuned(head),
+    }
+
+
+def _ranks(head: Any) -> bool:
+    return hasattr(head, "predict_proba") or hasattr(head, "decision_function")
+
+
+def _probabilities(head: Any, X: Any) -> np.ndarray:
+    """Give probabilities, or for a head without them, stand-ins in the right order."""
+    if hasattr(head, "predict_proba"):
+        return head.predict_proba(X)
+    if not _ranks(head):
+        return (head.predict(X)[:, None] == head.classes_).astype(float)
+    scores = head.decision_function(X)
+    return special.softmax(np.column_stack([-scores, scores]) if scores.ndim == 1 else scores, 1)
+
+
+def _reads_image_features(model: Any) -> bool:
+    """Whether a crckit head, alone or inside a wrapper, is the first to see the input."""
+    first = steps_of(model)[0]
+    return isinstance(first, Head) or any(
+        isinstance(inner, Head) for inner in first.get_params().values()
+    )
+
+
+def _has_tuned(value: Any) -> bool:
+    if isinstance(value, Head):
+        return getattr(value, "fine_tuned_", False)
+    if isinstance(value, list | tuple):
+        return any(map(_has_tuned, value))
+    is_wrapper = hasattr(value, "predict_proba") or hasattr(value, "get_params")
+    return is_wrapper and _has_tuned(list(getattr(value, "__dict__", {}).values()))
+
+
+def _summary(records: pd.DataFrame, names: list[Any], test_share: float) -> pd.DataFrame:
+    accuracy = records["accuracy"].to_numpy().reshape(len(names), -1)
+    by_head = records.groupby(np.arange(len(records)) // accuracy.shape[1])
+    table = by_head.mean()
+    table.insert(1, "accuracy_std", by_head["accuracy"].std())
+    table["fine_tuned"] = by_head["fine_tuned"].any()
+    best = accuracy[accuracy.mean(1).argmax()]
+    table["p_value"] = [corrected_p_value(best - own, test_share) for own in accuracy]
+    table.index = pd.Index(names, name="head")
+    table.attrs["fold_accuracy"] = dict(zip(names, accuracy.tolist(), strict=True))
+    return table

@@ -1,0 +1,84 @@
+"""One self-contained HTML page about an evaluation."""
+
+import base64
+import io
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from crckit.evaluation.scores import Evaluation
+from extractors.decoding import preview
+from extractors.files import replacing, writable_path
+from extractors.images import ImageSource, as_images
+
+MAX_MISTAKES = 48
+MAX_MATRIX_CLASSES = 120
+_MAX_PAIRS = 10
+_THUMBNAIL_SIDE = 320
+
+
+def write_report(
+    evaluation: Evaluation, images: Any, path: str | PathLike[str], title: str = "Evaluation"
+) -> None:
+    """Write the scores, the confusion matrix and the worst mistakes' pictures as one page.
+
+    Parameters
+    ----------
+    evaluation : Evaluation
+        What :func:`evaluate` gave for ``images``.
+    images
+    path : str or path
+    title : str, default="Evaluation"
+    """
+    file, images = writable_path(path), as_images(images)
+    if len(images) != len(evaluation.labels):
+        raise ValueError(f"Got {len(images)} images for {len(evaluation.labels)} predictions.")
+    rows = pd.DataFrame({"label": evaluation.labels, "predicted": evaluation.predicted}).astype(str)
+    wrong = rows[~evaluation.is_right]
+    classes = sorted({*rows["label"], *rows["predicted"]})
+    n_mistakes = pd.concat([wrong["label"], wrong["predicted"]]).value_counts()
+    shown = sorted(sorted(classes, key=lambda name: -n_mistakes.get(name, 0))[:MAX_MATRIX_CLASSES])
+    mistakes = [
+        {
+            "picture": _thumbnail(images[row]),
+            "name": _file_name(images[row], row),
+            "confidence": evaluation.confidence[row],
+            **rows.iloc[row],
+        }
+        for row in evaluation.worst_mistakes(MAX_MISTAKES)
+    ]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("crckit.evaluation", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("report.html").render(
+        title=title,
+        n_images=len(rows),
+        n_wrong=len(wrong),
+        scores=evaluation.scores(),
+        unknown=evaluation.unknown_labels,
+        n_classes=len(classes),
+        classes=shown,
+        counts=rows.value_counts().to_dict(),
+        totals=rows["label"].value_counts().to_dict(),
+        pairs=wrong.value_counts().head(_MAX_PAIRS).to_dict(),
+        mistakes=mistakes,
+    )
+    with replacing(file) as partial:
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _thumbnail(image: ImageSource) -> str:
+    content = io.BytesIO()
+    preview(image, _THUMBNAIL_SIDE).save(content, "JPEG", quality=85)
+    return base64.b64encode(content.getvalue()).decode()
+
+
+def _file_name(image: ImageSource, row: int) -> str:
+    """The file and its folder alone, since the page is likely to be shared."""
+    return "/".join(image.parts[-2:]) if isinstance(image, Path) else f"image {row}"

@@ -1,0 +1,1 @@
+"""Plots, in the style of scikit-learn's displays."""

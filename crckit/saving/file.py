@@ -1,0 +1,106 @@
+"""The model file: safetensors, with the model described as JSON in its metadata."""
+
+import hashlib
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from sklearn.utils.validation import check_is_fitted
+
+import crckit
+from crckit.pipelines import best_of
+from crckit.saving.description import Describer, rebuild, tensor_name
+from extractors.files import replacing, writable_path
+
+FORMAT_VERSION = 1
+
+
+def save(model: Any, path: str | PathLike[str]) -> None:
+    """Write a fitted model as one file, which replaces ``path`` only once it is complete.
+
+    The file holds every parameter, the weights and the preprocessing, and no training image or
+    image path. A collaborative head does hold its training features: they are its model.
+
+    Parameters
+    ----------
+    model : pipeline, head or search
+        Made of crckit's estimators, on a named timm backbone. A search saves its best estimator.
+    path : str or path
+
+    Raises
+    ------
+    TypeError
+        If the model holds anything else. ``joblib.dump`` can store that.
+    """
+    if isinstance(model, str | PathLike):
+        raise TypeError("The model comes first: save(model, path).")
+    model, describer = best_of(model), Describer()
+    description = json.dumps(describer.describe(model))
+    check_is_fitted(model)
+    metadata = {
+        "format": "crckit",
+        "format_version": str(FORMAT_VERSION),
+        "written_by": crckit.__version__,
+        "model": description,
+        "checksum": _checksum(description),
+    }
+    with replacing(writable_path(path)) as partial:
+        partial.write_bytes(safetensors.torch.save(describer.tensors, metadata))
+
+
+def check_can_save(model: Any) -> None:
+    """Raise now, before a long fit, the error that :func:`save` would raise after it."""
+    Describer().describe(model)
+
+
+def load(path: str | PathLike[str]) -> Any:
+    """Read a model that :func:`save` wrote. It needs no network or GPU, and runs no stored code.
+
+    A GPU or a cache folder that this machine lacks gives way to the default.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is not a model, or needs a newer crckit.
+    """
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no model file at {path}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            _check_header(metadata, path)
+            # Copies, so that the model outlives changes to the file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or is not a crckit model: {error}.") from error
+    if any(name != tensor_name(values) for name, values in tensors.items()):
+        raise ValueError(f"{path} is damaged: its weights do not match their checksums.")
+    try:
+        return rebuild(json.loads(metadata["model"]), tensors)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path}, written by crckit {metadata.get('written_by')}, holds a model that crckit "
+            f"{crckit.__version__} cannot rebuild ({type(error).__name__}: {error}). If the file "
+            "is the newer, upgrade crckit."
+        ) from error
+
+
+def _check_header(metadata: dict[str, str], path: Path) -> None:
+    version = metadata.get("format_version", "")
+    if metadata.get("format") != "crckit" or not version.isdecimal():
+        raise ValueError(f"{path} is not a crckit model: it holds tensors, but no description.")
+    if int(version) > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, newer than this crckit's {FORMAT_VERSION}. "
+            "Upgrade crckit."
+        )
+    if metadata.get("checksum") != _checksum(metadata.get("model", "")):
+        raise ValueError(f"{path} is damaged: its description does not match its checksum.")
+
+
+def _checksum(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
