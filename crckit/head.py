@@ -99,7 +99,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
         for name in [name for name in vars(draft) if start_afresh and name.endswith("_")]:
             delattr(draft, name)
         change(draft)
-        self.__dict__ = vars(draft)
+        self.__dict__ = draft.__dict__
         return self
 
     def _fit(self, X: Any, y: Any) -> None:

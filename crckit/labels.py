@@ -28,7 +28,7 @@ def pick_evenly(targets: np.ndarray, limit: int, among: np.ndarray | None = None
     """Choose up to ``limit`` rows, evenly from the classes, and the same on every run."""
     among = np.arange(len(targets)) if among is None else among
     turns = shuffled_ranks(targets[among], seed=0) + np.random.default_rng(0).random(len(among))
-    return among[np.sort(np.argsort(turns)[:limit])]
+    return np.sort(among[np.argsort(turns)[:limit]])
 
 
 def hold_out(targets: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,12 +1,19 @@
 import os
+import threading
+from collections import Counter
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 from PIL import Image
 
+from crckit import clear_cache, load_images
+from extractors import decoding, features
+
+matplotlib.use("Agg")
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -34,9 +41,29 @@ def photo_folder(tmp_path_factory):
 
 @pytest.fixture
 def photos(photo_folder):
-    from crckit import load_images
-
     return load_images(photo_folder)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """How many images are decoded, and go through a frozen backbone, from an empty cache."""
+    tally, decode, encode = Counter(), decoding.decode, features.encode
+
+    def counted_decode(*arguments):
+        with lock:
+            tally["decoded"] += 1
+        return decode(*arguments)
+
+    def counted_encode(*arguments):
+        for item in encode(*arguments):
+            tally["encoded"] += 1
+            yield item
+
+    lock = threading.Lock()
+    monkeypatch.setattr(decoding, "decode", counted_decode)
+    monkeypatch.setattr(features, "encode", counted_encode)
+    clear_cache()
+    return tally
 
 
 @pytest.fixture(scope="session")

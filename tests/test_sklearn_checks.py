@@ -15,6 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*cannot fine-tune")
         crckit.ProCRCClassifier(),
         crckit.ProCRCClassifier(robust=True),
         crckit.PCRCClassifier(),
+        crckit.DMLCRCClassifier(),
+        crckit.DMLProCRCClassifier(),
     ]
 )
 def test_the_estimator_contract_holds(estimator, check):

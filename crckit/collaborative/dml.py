@@ -28,6 +28,7 @@ from extractors.transformers import draw_seed
 SHARES = (0.5, 1.0)
 TUNING_SHARE = 0.5
 _FROZEN_HELD_FRACTION = 0.3  # these rows still serve as atoms, so holding many costs little
+_ROWS_TO_CHOOSE_ALPHA = 500  # with fewer held out, the frozen features' choice is the surer
 _TUNING_ITERATIONS = 2  # of Σ on each pass
 
 
@@ -36,8 +37,8 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
     """A collaborative head under a learned Mahalanobis metric Σ, which can fine-tune through it.
 
     It is its base method on rows whitened by ``Σ^(−metric_share_ / 2)``. When it fine-tunes,
-    ``validation_fraction`` of the images never train the backbone, and choose ``alpha_``, the share
-    and the temperature. The final dictionary holds every image, from the final backbone.
+    ``validation_fraction`` of the images never train the backbone, and choose the share and the
+    temperature; ``alpha_`` too if there are 500 of them. The final dictionary holds every image, from the final backbone.
 
     Parameters
     ----------
@@ -45,7 +46,7 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
         The weight of ``‖Σ‖²``. It sets Σ's scale, and so how strong λ is while Σ settles.
     metric_share : float or "auto", default="auto"
         From 0, the base method exactly, to 1, the paper's. ``"auto"`` takes 0.5 or 1 if it beats 0
-        by a standard error on rows whose residuals did not shape Σ.
+        by two standard errors on rows whose residuals did not shape Σ.
     max_iter : int, default=20
     tol : float, default=0.01
         Σ has settled when it changes by less than this share of its norm.
@@ -93,17 +94,22 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
         self.fine_tuned_ = will_fine_tune(self, features)
         self.backbone_, self.history_ = None, []
         plan, seed = self._plan(targets), draw_seed(self.random_state)
+        plain_plan = plan
         fraction = _FROZEN_HELD_FRACTION if self.metric_share == "auto" else 0
         kept, held = hold_out(
             targets, self.validation_fraction if self.fine_tuned_ else fraction, seed
         )
         if self.fine_tuned_ and isinstance(features, ImageFeatures):
             features = features.decoded()
-            self._train(features, targets, device, (kept, held))
+            bank = self._train(features, targets, device, (kept, held))
+            if len(held) < _ROWS_TO_CHOOSE_ALPHA and plan.kernel_gamma == 0:
+                plain_plan = replace(plan, alpha=bank.layer.alpha, rules=(bank.layer.rule,))
             assert self.backbone_ is not None
             features = features.with_backbone(self.backbone_)
         honest = torch.as_tensor(held) if len(held) else None
-        self._fit_metric(features.view("whole"), targets, plan, device, honest)
+        rows = features.view("whole")
+        plain = self._try(rows, targets, plain_plan, device, honest if self.fine_tuned_ else None)
+        self._fit_metric(plain, rows, targets, plan, device, honest)
         if self.fine_tuned_:
             self.validation_score_ = self.loo_score_
             del self.loo_score_
@@ -140,13 +146,14 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
 
     def _fit_metric(
         self,
+        plain: Outcome,
         rows: Tensor,
         targets: np.ndarray,
         plan: Plan,
         device: torch.device,
         held: Tensor | None,
     ) -> None:
-        plain = self._try(rows, targets, plan, device, held if self.fine_tuned_ else None)
+        """Settle Σ, and keep the ``plain`` outcome unless a share of Σ surely beats it."""
         coder = plain.coders[0]
         is_query = torch.ones(len(rows), dtype=torch.bool, device=device)
         if held is not None:
@@ -196,7 +203,7 @@ def _gain(outcome: Outcome, plain: Coder, device: torch.device) -> float:
     if len(trials) < 2:
         return 0.0
     before = trials.smooth_hits(trials.scores(plain.solver(device), (plain.rule,))[0])
-    return sure_gain(trials.smooth_hits(outcome.scores[0]) - before, trials.weights, 1)
+    return sure_gain(trials.smooth_hits(outcome.scores[0]) - before, trials.weights, 2)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

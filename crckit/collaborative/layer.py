@@ -66,7 +66,7 @@ class CollaborativeLayer(nn.Module):
         return self
 
     def forward(self, queries: Tensor, leave_out: Tensor | None = None) -> Tensor:
-        """Give (n_queries, n_classes) scores, the least best, each without atom ``leave_out[i]``."""
+        """Give (n_queries, n_classes) scores, least best, each without atom ``leave_out[i]``."""
         return self._scores(queries, leave_out, self.rule)
 
     def cost(self, queries: Tensor, leave_out: Tensor | None = None) -> Tensor:

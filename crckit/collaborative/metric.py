@@ -16,7 +16,8 @@ from crckit.collaborative.solvers import CodeSolver, FeatureSolver, SampleSolver
 from crckit.collaborative.trials import make_trials, pick_rows
 
 MAX_ROWS = 8192  # more rows sharpen Σ too little to pay for
-FLOOR = 0.1  # of the first estimate's mean eigenvalue
+FLOOR = 0.1  # of the mean eigenvalue
+_LEAST_FLOOR = 1e-6  # Σ's scale multiplies λ, which must not vanish
 _QUERIES_AT_ONCE = 1024
 
 
@@ -81,8 +82,8 @@ def settle(
     for _ in range(max_iter):
         spectrum, basis = torch.linalg.eigh(scatter)
         values = (spectrum.clamp(min=0) / (2 * penalty)) ** (1 / 3)
-        # The floor stays put after the first estimate: J then falls on every step.
-        floor = metric.floor if costs else FLOOR * float(values.mean()) or 1.0
+        floor = max(FLOOR * float(values.mean()), _LEAST_FLOOR)
+        floor = min(floor, metric.floor) if costs else floor  # were it to rise, J could too
         metric = Metric(basis.T[values > floor], values[values > floor], floor)
         scatter, cost = scatter_and_cost(metric)
         costs.append(cost)

@@ -31,7 +31,7 @@ class TrainingCurveDisplay(Display):
     @classmethod
     def from_estimator(cls, estimator: Any, *, ax: Any = None) -> Self:
         """Draw the ``history_`` of a model's trainable head."""
-        head = find_step(estimator, TrainableHead)  # type: ignore[type-abstract]
+        head = find_step(estimator, TrainableHead)
         check_is_fitted(head)
         if not head.history_:
             raise ValueError(f"This {type(head).__name__} was frozen, so it ran no epochs.")
@@ -71,7 +71,7 @@ class SweepDisplay(Display):
 
     @classmethod
     def from_estimator(cls, search: Any, *, metric: str | None = None, ax: Any = None) -> Self:
-        """Draw a fitted search; for one with several scorers, its ``metric`` or the refitted one."""
+        """Draw a fitted search; with several scorers, its ``metric`` or the refitted one."""
         if not hasattr(search, "cv_results_"):
             raise TypeError(f"This plot needs a fitted search; got {type(search).__name__}.")
         table = pd.DataFrame(search.cv_results_)

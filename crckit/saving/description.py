@@ -165,7 +165,7 @@ def _rebuild_estimator(kind: Any, parameters: dict, fitted: dict, output: str | 
     estimator = kind(**parameters)
     if unknown := [name for name in fitted if not _is_fitted(name)]:
         raise ValueError(f"{unknown} are not fitted attributes")
-    estimator.__setstate__(vars(estimator) | fitted)
+    estimator.__setstate__(estimator.__getstate__() | fitted)
     if "module_" in fitted:
         estimator.module_ = _new_module(estimator)
         estimator.module_.load_state_dict(fitted["module_"])

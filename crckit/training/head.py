@@ -133,7 +133,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         targets: np.ndarray,
         device: torch.device,
         split: tuple[np.ndarray, np.ndarray] | None = None,
-    ) -> nn.Module:
+    ) -> Any:
         """Set ``backbone_`` and ``history_``, and give the module, trained on ``split[0]``."""
         seed = draw_seed(self.random_state)
         fraction = self.validation_fraction if self.early_stopping else 0

@@ -1,0 +1,1 @@
+"""Speed and accuracy measurements. docs/benchmarks.md has the commands and figures."""

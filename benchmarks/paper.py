@@ -1,0 +1,98 @@
+"""Xception with the graph head, beside the paper written literally and a tuned timm loop.
+
+It is meant for a GPU, and takes the better part of an hour on a CPU.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from sklearn.pipeline import make_pipeline
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from torch_geometric.nn import GATConv, dense_mincut_pool
+
+import crckit
+from benchmarks import peers
+from benchmarks.photos import XCEPTION, sample
+from benchmarks.timing import Run, report, timed
+from extractors.decoding import preview
+from extractors.regions import GRID, make_layout
+
+_CALLS = 20
+
+
+class LiteralModel(nn.Module):
+    """Upsample, crop, and torch_geometric's layers on edge lists."""
+
+    def __init__(self, n_classes: int) -> None:
+        super().__init__()
+        layout = make_layout(52, 3)
+        self.boxes = [[round(edge * GRID) for edge in box] for box in layout.boxes]
+        self.sizes = list(layout.layer_sizes)
+        self.backbone: Any = peers.timm_model(XCEPTION)
+        self.attention = nn.ModuleList(GATConv(2048, 512, 3, dropout=0.2) for _ in self.sizes)
+        self.assign, self.readout = nn.Linear(1536, 8), nn.Linear(1536, 2 * n_classes)
+        self.adjacency = nn.Buffer(torch.block_diag(*(torch.ones(n, n) for n in self.sizes)))
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = F.interpolate(self.backbone.forward_features(images), GRID, mode="bilinear")
+        regions = torch.stack([maps[..., y:b, x:r].mean((2, 3)) for x, y, r, b in self.boxes], 1)
+        layers = []
+        for attend, layer in zip(self.attention, regions.split(self.sizes, 1), strict=True):
+            complete = layer.new_ones(layer.shape[1], layer.shape[1])
+            edges = torch.block_diag(*[complete] * len(layer)).nonzero().T
+            layers.append(attend(layer.flatten(0, 1), edges).unflatten(0, layer.shape[:2]))
+        nodes = F.elu(torch.cat(layers, 1))
+        clusters, _, cut, orthogonality = dense_mincut_pool(
+            nodes, self.adjacency, self.assign(nodes)
+        )
+        self.penalty = cut + orthogonality
+        return F.glu(self.readout(clusters)).sum(1)
+
+
+def train(make: Any, photos: Any, batch_size: int, epochs: int, device: str, tuned: bool) -> Any:
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    model = make().to(device, memory_format=layout)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=tuned)
+    options: dict[str, Any] = {"num_workers": torch.get_num_threads(), "persistent_workers": True}
+    dataset = peers.Photos(*photos, training=True)
+    loader = DataLoader(dataset, batch_size, True, pin_memory=device == "cuda", **options)
+    for images, targets in (batch for _ in range(epochs) for batch in loader):
+        with torch.autocast(device, torch.bfloat16, enabled=tuned):
+            logits = model(images.to(device, memory_format=layout, non_blocking=True))
+            loss = F.cross_entropy(logits, targets.to(device, non_blocking=True))
+        (loss + getattr(model, "penalty", 0)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.eval()
+
+
+def run(data: Path, device: str, n_classes: int = 37, per_class: int = 20, epochs: int = 8) -> None:
+    photos = sample(data / "train", n_classes, per_class)
+    for batch_size in (8, 32):
+        head = crckit.HierGATClassifier(batch_size=batch_size, max_epochs=epochs)
+        model = make_pipeline(crckit.XceptionRegions(weights=None, device=device), head)
+        ours = timed(partial(model.fit, *photos))
+        loop = partial(train, photos=photos, batch_size=batch_size, epochs=epochs, device=device)
+        literal = timed(partial(loop, partial(LiteralModel, n_classes), tuned=False))
+        linear = timed(partial(loop, partial(peers.timm_model, XCEPTION, n_classes), tuned=True))
+        work = f"Fine-tuning Xception and the graph head, batch {batch_size}"
+        rate = f"{epochs * len(photos[0]) / ours.seconds:.0f} images/s"
+        report(work, "the literal model", literal, ours, rate)
+        report(work, "timm, linear head, bfloat16", linear, ours, rate)
+
+    picture = preview(Path(photos[0][0]), 256)
+    transform = peers.Photos([]).transform
+    model.set_params(xceptionregions__batch_size=1, xceptionregions__cache=None)
+
+    @torch.inference_mode()
+    def literal_call() -> Tensor:
+        return literal.result(transform(picture)[None].to(device)).softmax(1).cpu()
+
+    calls: list[Run] = [
+        timed(f, _CALLS) for f in (literal_call, lambda: model.predict_proba([picture]))
+    ]
+    report("One decoded image to probabilities", "the literal model", calls[0], calls[1], "")

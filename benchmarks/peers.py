@@ -1,0 +1,73 @@
+"""What people would write without crckit: timm's transforms and loader, and skorch."""
+
+from typing import Any
+
+import numpy as np
+import skorch
+import timm
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+BATCH_SIZE = 32
+
+
+def timm_model(name: str, n_classes: int = 0) -> nn.Module:
+    """Xception is timed on random weights, as crckit's is."""
+    size = {"img_size": 224} if name.startswith("vit") else {}
+    return timm.create_model(name, pretrained="." in name, num_classes=n_classes, **size)
+
+
+class Photos(Dataset):
+    """Files through timm's own transform. skorch's search passes ``paths`` a fold at a time."""
+
+    def __init__(self, paths: Any, targets: Any = None, training: bool = False) -> None:
+        self.paths = paths
+        self.targets = np.zeros(len(paths), dtype=int) if targets is None else targets
+        self.transform = timm.data.create_transform(
+            224, is_training=training, scale=(0.6, 1), color_jitter=None, interpolation="bicubic"
+        )
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        return self.transform(Image.open(self.paths[row]).convert("RGB")), self.targets[row]
+
+
+def timm_features(name: str, paths: Any, device: str, tuned: bool) -> Tensor:
+    """A ``tuned`` loop gets crckit's precision and memory layout."""
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    model = timm_model(name).eval().to(device, memory_format=layout)  # type: ignore[call-overload]
+    loader = DataLoader(Photos(paths), BATCH_SIZE, num_workers=torch.get_num_threads())
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=tuned):
+        return (
+            torch.cat([model(x.to(device, memory_format=layout)) for x, _ in loader]).float().cpu()
+        )
+
+
+class FrozenBackbone(nn.Module):
+    def __init__(self, name: str, n_classes: int) -> None:
+        super().__init__()
+        self.backbone: Any = timm_model(name)
+        self.linear = nn.Linear(self.backbone.num_features, n_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            vectors = self.backbone.eval()(images)
+        return self.linear(vectors)
+
+
+def skorch_net(module: Any, **parameters: Any) -> skorch.NeuralNetClassifier:
+    return skorch.NeuralNetClassifier(
+        module,
+        criterion=nn.CrossEntropyLoss,
+        optimizer=torch.optim.AdamW,
+        batch_size=BATCH_SIZE,
+        iterator_train__shuffle=True,
+        train_split=None,
+        dataset=Photos,
+        verbose=0,
+        **parameters,
+    )

@@ -1,0 +1,99 @@
+"""Extraction, fine-tuning and sweeps, from JPEG files to results with set-up included."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+
+import crckit
+from benchmarks import peers
+from benchmarks.timing import report, timed
+from crckit.labels import pick_evenly
+from extractors.devices import resolve_device, resolve_precision
+from extractors.transformers import DEFAULT_BACKBONE
+
+XCEPTION, RESNET = "legacy_xception", "resnet18.a1_in1k"
+EPOCHS = 4
+
+
+def sample(folder: Path, n_classes: int, per_class: int) -> tuple[np.ndarray, np.ndarray]:
+    images, labels = crckit.load_images(folder)
+    targets = np.unique(labels, return_inverse=True)[1]
+    rows = pick_evenly(targets, n_classes * per_class, np.flatnonzero(targets < n_classes))
+    return images[rows], targets[rows]
+
+
+def extractor(name: str, device: str, **parameters: Any) -> Any:
+    """Each call builds its own network, as each baseline does."""
+    return crckit.GlobalFeatures(peers.timm_model(name), device=device, **parameters)
+
+
+def features(data: Path, device: str) -> None:
+    images, _ = sample(data / "train", 20, 16)
+    is_reduced = resolve_precision("auto", resolve_device(device)).itemsize == 2
+    for name in (XCEPTION, DEFAULT_BACKBONE):
+        ours = timed(lambda name=name: np.asarray(extractor(name, device).transform(images)))  # type: ignore[misc]
+        for tuned in {False, is_reduced}:
+            theirs = timed(partial(peers.timm_features, name, images, device, tuned))
+            baseline = "timm, bfloat16, channels last" if tuned else "timm"
+            rate = f"{len(images) / ours.seconds:.0f} images/s"
+            report(f"Features, {name}", baseline, theirs, ours, rate)
+
+
+def tuning(data: Path, device: str) -> None:
+    for name, n_classes in ((RESNET, 16), (XCEPTION, 6)):
+        training, testing = (sample(data / part, n_classes, 16) for part in ("train", "test"))
+
+        def skorch(name: str = name, training: Any = training, n_classes: int = n_classes) -> Any:
+            options = {"max_epochs": EPOCHS, "lr": 5e-4, "device": device}
+            net = peers.skorch_net(peers.timm_model(name, n_classes), **options)
+            return net.fit(peers.Photos(*training, training=True), training[1])
+
+        def pipeline(name: str = name, training: Any = training) -> Any:
+            head = crckit.LinearHeadClassifier(max_epochs=EPOCHS)
+            return make_pipeline(extractor(name, device), head).fit(*training)
+
+        theirs, ours = timed(skorch), timed(pipeline)
+        check = f"{EPOCHS * len(training[0]) / ours.seconds:.0f} images/s"
+        if name == RESNET:
+            check += "; " + " and ".join(
+                f"{run.result.score(*testing):.1%}" for run in (theirs, ours)
+            )
+        report(f"Fine-tuning, {name}", "skorch", theirs, ours, check)
+
+
+def _search(model: Any, grid: dict[str, Any], data: tuple[np.ndarray, np.ndarray]) -> Any:
+    return GridSearchCV(model, grid, cv=5, refit=False, error_score="raise").fit(*data)
+
+
+def sweep(data: Path, device: str) -> None:
+    photos = sample(data / "train", 5, 10)
+    rates, decays = [0.001, 0.003, 0.01, 0.03], [0, 0.01, 0.1]
+    shape = {"module__name": RESNET, "module__n_classes": 5}
+    net = peers.skorch_net(peers.FrozenBackbone, max_epochs=3, device=device, **shape)
+    theirs = timed(lambda: _search(net, {"lr": rates, "optimizer__weight_decay": decays}, photos))
+    head = crckit.LinearHeadClassifier(fine_tune=False, max_epochs=3)
+    model = make_pipeline(crckit.GlobalFeatures(RESNET, device=device), head)
+    grid = {"learning_rate": rates, "weight_decay": decays}
+    grid = {f"linearheadclassifier__{name}": values for name, values in grid.items()}
+    ours = timed(lambda: _search(model, grid, photos))
+    check = " and ".join(f"{run.result.best_score_:.1%}" for run in (theirs, ours))
+    report("12 × 5 sweep, frozen linear head", "skorch", theirs, ours, check)
+
+
+def cache(data: Path, device: str) -> None:
+    photos = sample(data / "train", 12, 5)
+    grid = {"crcclassifier__alpha": np.geomspace(1e-3, 10, 12)}
+
+    def search(cache: str | None) -> Any:
+        model = make_pipeline(
+            crckit.RegionFeatures(cache=cache, device=device), crckit.CRCClassifier()
+        )
+        return _search(model, grid, photos).cv_results_["mean_test_score"]
+
+    ours, theirs = timed(partial(search, "memory")), timed(partial(search, None))
+    check = "same scores" if np.array_equal(ours.result, theirs.result) else "DIFFERENT SCORES"
+    report("12 × 5 sweep, CRC", "cache=None", theirs, ours, check)

@@ -1,0 +1,40 @@
+"""Time crckit beside its alternatives, and print Markdown tables.
+
+python -m benchmarks.speed DATA [PART ...]
+
+DATA holds train/ and test/, each with 37 or more class folders of at least 20 JPEG files.
+"""
+
+import warnings
+from pathlib import Path
+
+import click
+import torch
+
+from benchmarks import paper, photos, solvers, survey
+
+PARTS = {
+    "solvers": lambda data, device: solvers.run(device),
+    "features": photos.features,
+    "tuning": photos.tuning,
+    "sweep": photos.sweep,
+    "cache": photos.cache,
+    "paper": paper.run,
+    "survey": survey.run,
+}
+
+
+@click.command(help=__doc__)
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+def main(data: Path, parts: list[str]) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    warnings.simplefilter("ignore", FutureWarning)
+    print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads\n")
+    print("| Work | Baseline | Its time | crckit | Ratio | Check |\n|---|---|---|---|---|---|")
+    for name in parts or [part for part in PARTS if part != "paper" or device == "cuda"]:
+        PARTS[name](data, device)
+
+
+if __name__ == "__main__":
+    main()

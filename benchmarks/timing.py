@@ -1,0 +1,33 @@
+"""Time a piece of work, and print it beside its baseline."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+import crckit
+
+
+class Run(NamedTuple):
+    seconds: float
+    result: Any
+
+
+def timed(work: Callable[[], Any], repeats: int = 1) -> Run:
+    """Give the best of ``repeats`` runs, each from an empty feature cache."""
+    runs = []
+    for _ in range(repeats):
+        crckit.clear_cache()
+        start = time.perf_counter()
+        result = work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        runs.append(Run(time.perf_counter() - start, result))
+    return min(runs, key=lambda run: run.seconds)
+
+
+def report(work: str, baseline: str, theirs: Run, ours: Run, check: str) -> None:
+    ratio = theirs.seconds / ours.seconds
+    times = f"{theirs.seconds:.3g} s | {ours.seconds:.3g} s | {ratio:.1f}×"
+    print(f"| {work} | {baseline} | {times} | {check} |", flush=True)

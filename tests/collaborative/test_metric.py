@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.pipeline import make_pipeline
+
+import crckit
+from crckit import CollaborativeLayer, DMLCRCClassifier, DMLProCRCClassifier
+from tests import tiny
+from tests.collaborative import formulas
+
+KINDS = [DMLCRCClassifier, DMLProCRCClassifier]
+
+
+def power(matrix, exponent):
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * values**exponent @ vectors.T
+
+
+def left_out_codes(X, sigma, alpha):
+    white, codes = X @ power(sigma, -0.5), np.zeros((len(X), len(X)))
+    for i, others in enumerate(~np.eye(len(X), dtype=bool)):
+        system = white[others] @ white[others].T + alpha * np.eye(len(X) - 1)
+        codes[i, others] = np.linalg.solve(system, white[others] @ white[i])
+    return codes
+
+
+@given(st.sampled_from(KINDS), st.integers(2, 40), st.integers(0, 5), st.integers(0, 99))
+def test_the_metric_is_positive_definite_and_its_cost_falls(kind, n_features, n_copies, seed):
+    X, y = formulas.classes([5, 7, 4], n_features, seed)
+    X[:, 0] = 0  # a singular scatter
+    X, y = np.vstack([X, X[:n_copies]]), np.append(y, y[:n_copies])
+
+    head = kind(fine_tune=False).fit(X, y)
+
+    np.testing.assert_array_equal(head.metric_, head.metric_.T)
+    assert np.linalg.eigvalsh(head.metric_).min() > 0
+    assert (np.diff(head.objective_history_) <= 1e-9).all()
+    assert head.n_iter_ == len(head.objective_history_) >= 1
+    assert np.isfinite(head.predict_proba(X)).all()
+
+
+def test_the_metric_is_stationary():
+    X, y = formulas.classes([15, 15, 15], 6, spread=3)
+    options = {
+        "alpha": 0.5,
+        "metric_penalty": 2.0,
+        "metric_share": 1,
+        "tol": 1e-10,
+        "max_iter": 200,
+    }
+    head = DMLCRCClassifier(fine_tune=False, **options).fit(X, y)
+    X, sigma, inverse = formulas.unit(X), head.metric_, np.linalg.inv(head.metric_)
+    codes = left_out_codes(X, sigma, 0.5)
+    residuals = X - codes @ X
+    scatter = residuals.T @ residuals
+
+    np.testing.assert_allclose(inverse @ scatter @ inverse, 2 * 2.0 * sigma, atol=1e-7)
+    cost = np.trace(inverse @ scatter) + 0.5 * np.sum(codes**2) + 2.0 * np.sum(sigma**2)
+    assert head.objective_history_[-1] == pytest.approx(cost)
+    np.testing.assert_allclose(head.transform(X), X @ power(sigma, -0.5), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "base"), [(KINDS[0], crckit.CRCClassifier), (KINDS[1], crckit.ProCRCClassifier)]
+)
+def test_without_the_metric_it_is_its_base(kind, base):
+    X, y = formulas.classes([9, 6, 12], 8)
+    ours = kind(fine_tune=False, metric_share=0).fit(X, y)
+
+    np.testing.assert_array_equal(ours.predict_proba(X), base().fit(X, y).predict_proba(X))
+
+
+def test_the_whole_metric_is_crc_in_the_learned_space():
+    X, y = formulas.classes([9, 6, 12], 20)
+    head = DMLCRCClassifier(fine_tune=False, alpha=0.1, metric_share=1).fit(X, y)
+    white = head.transform(X)
+
+    expected = (
+        crckit.CRCClassifier(alpha=0.1, rule=head.rule_).fit(white, y).decision_function(white)
+    )
+
+    np.testing.assert_allclose(head.decision_function(X), expected, rtol=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_validation_keeps_the_metric_from_doing_harm(seed):
+    training, testing = (formulas.classes([n] * 10, 30, seed + n, spread=1.5) for n in (20, 200))
+    ours, base = DMLCRCClassifier(fine_tune=False), crckit.CRCClassifier()
+
+    assert ours.fit(*training).score(*testing) >= base.fit(*training).score(*testing) - 0.005
+
+
+@pytest.mark.parametrize("n_features", [4, 20])
+@pytest.mark.parametrize(("rule", "gamma"), [("residual", 0.0), ("probabilistic", 0.05)])
+def test_the_layer_is_the_formula_after_whitening_and_passes_gradcheck(n_features, rule, gamma):
+    X, y = formulas.classes([4, 3, 3], n_features)
+    sigma = np.cov(np.random.default_rng(0).normal(size=(n_features, 50)))
+    atoms, targets, metric = (
+        torch.tensor(X, requires_grad=True),
+        torch.tensor(y),
+        torch.tensor(sigma),
+    )
+    layer = CollaborativeLayer(0.3, gamma, rule)
+
+    for matrix, white in ((None, X), (metric, X @ power(sigma, -0.5))):
+        expected = formulas.scores(white, y, white[:3] / 2, 0.3, rule, gamma)
+        scores = layer.bind(atoms, targets, matrix)(atoms[:3] / 2)
+        np.testing.assert_allclose(scores.detach(), expected, rtol=1e-8)
+    assert torch.autograd.gradcheck(
+        lambda rows: layer.bind(rows, targets, metric)(rows[:3], torch.arange(3)),
+        atoms,
+        fast_mode=True,
+    )
+
+
+@pytest.mark.parametrize("n_features", [4, 20])
+def test_autograd_equals_the_analytic_gradients(n_features):
+    X, y = formulas.classes([4, 3, 3], n_features)
+    sigma = np.cov(np.random.default_rng(0).normal(size=(n_features, 50)))
+    atoms, inverse = torch.tensor(X, requires_grad=True), np.linalg.inv(sigma)
+    layer = CollaborativeLayer(0.3).bind(atoms, torch.tensor(y), torch.tensor(sigma))
+
+    query = np.ones(n_features)
+    code = np.linalg.solve(X @ inverse @ X.T + 0.3 * np.eye(10), X @ inverse @ query)
+    (found,) = torch.autograd.grad(layer.cost(torch.tensor(query[None])), atoms, retain_graph=True)
+    np.testing.assert_allclose(found, -2 * np.outer(code, inverse @ (query - code @ X)), atol=1e-8)
+
+    rest = np.eye(10) - left_out_codes(X, sigma, 0.3)
+    (found,) = torch.autograd.grad(layer.cost(atoms, torch.arange(10)).sum(), atoms)
+    np.testing.assert_allclose(found, 2 * rest.T @ (rest @ X) @ inverse, atol=1e-8)
+
+
+@pytest.mark.parametrize("loss", ["discriminative", "reconstruction"])
+def test_the_dictionary_comes_from_the_final_backbone(photos, loss):
+    head = tiny.head("dml-crc", loss=loss, metric_share=0, fit_intercept=False)
+    model = make_pipeline(tiny.whole(), head).fit(*photos)
+    tuned = model[0].transform(photos[0]).with_backbone(head.backbone_).view("whole")
+
+    rows = head.coders_[0].training_rows()[head.atom_rows_.argsort()]
+
+    np.testing.assert_allclose(rows, formulas.unit(tuned), atol=1e-6)
+    assert hasattr(head, "validation_score_") and not hasattr(head, "loo_score_")

@@ -1,0 +1,74 @@
+import pytest
+import torch
+from torch_geometric.nn import GATConv, dense_mincut_pool
+
+from crckit import HierGAT, XceptionRegions
+from crckit.graph.layers import GraphAttention, mincut_loss
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def geometric_attention(ours, nodes):
+    n_heads, head_dim, _ = ours.score.shape
+    oracle = GATConv(nodes.shape[2], head_dim, n_heads, concat=ours.concat)
+    oracle.lin.weight, oracle.bias = ours.project.weight, ours.bias
+    oracle.att_dst.data, oracle.att_src.data = ours.score.data[None].unbind(-1)
+    edges = torch.ones(nodes.shape[1], nodes.shape[1]).nonzero().T
+    return torch.stack([oracle(graph, edges) for graph in nodes])
+
+
+def adjacency(layer_sizes):
+    return torch.block_diag(*(torch.ones(size, size) for size in layer_sizes))[None]
+
+
+@pytest.mark.parametrize("concat", [True, False])
+def test_attention_equals_torch_geometrics(concat):
+    ours, nodes = GraphAttention(7, 3, 5, concat, 0.2).eval(), torch.randn(2, 6, 7)
+    ours.bias.data.normal_()
+
+    torch.testing.assert_close(ours(nodes), geometric_attention(ours, nodes))
+
+
+def test_the_pooling_losses_equal_torch_geometrics():
+    logits = 2 * torch.randn(3, 9, 4)
+    _, _, cut, orthogonality = dense_mincut_pool(torch.zeros(3, 9, 1), adjacency((4, 3, 2)), logits)
+
+    ours = mincut_loss(logits.softmax(2), (4, 3, 2)).mean()
+
+    torch.testing.assert_close(ours, cut + orthogonality)
+
+
+def test_the_papers_model_equals_one_built_from_torch_geometric():
+    model = HierGAT(7, (4, 3), 5, head_dim=6, n_clusters=3, architecture="paper").eval()
+    regions = torch.randn(2, 7, 7)
+    layers = map(geometric_attention, model.attention, regions.split([4, 3], dim=1))
+    nodes = torch.nn.functional.elu(torch.cat(list(layers), dim=1))
+    clusters, *_ = dense_mincut_pool(nodes, adjacency((4, 3)), model.assign(nodes))
+
+    expected = (model.readout.value(clusters) * model.readout.gate(clusters).sigmoid()).sum(1)
+
+    torch.testing.assert_close(model(regions), expected)
+
+
+@pytest.mark.parametrize(("n_clusters", "expected"), [(8, 30_577_656), (9, 30_577_656 + 1537)])
+def test_the_papers_model_has_the_described_size(n_clusters, expected):
+    encoder = XceptionRegions(weights=None).transform([torch.zeros(8, 8)]).encoder
+    head = HierGAT(2048, encoder.layer_sizes, 100, n_clusters=n_clusters, architecture="paper")
+
+    assert sum(p.numel() for module in (encoder, head) for p in module.parameters()) == expected
+
+
+@pytest.mark.parametrize("architecture", ["paper", "refined"])
+def test_the_regions_votes_add_up_to_the_graphs_logits(architecture):
+    model, regions = HierGAT(7, (4, 3), 5, architecture=architecture).eval(), torch.randn(2, 7, 7)
+    model.readout.value.weight.data.normal_(std=0.1)
+    model.readout.value.bias.data.zero_()
+
+    expected = model.trace(regions).members[0]
+
+    torch.testing.assert_close(model.region_votes(regions).sum(1), expected, rtol=1e-4, atol=1e-4)

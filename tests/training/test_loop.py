@@ -1,0 +1,135 @@
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from sklearn.pipeline import make_pipeline
+
+import crckit
+from crckit.training.step import Step
+from tests import tiny
+from tests.collaborative.formulas import classes
+
+
+def fitted(photos, name="hiergat", **parameters):
+    return make_pipeline(tiny.regions(), tiny.head(name, **parameters)).fit(*photos)
+
+
+def fail_at_step(monkeypatch, number, error):
+    """Give a list that counts the steps taken."""
+    step, taken = Step.__call__, []
+
+    def counted(self, *batch):
+        taken.append(None)
+        if len(taken) == number:
+            raise error
+        step(self, *batch)
+
+    monkeypatch.setattr(Step, "__call__", counted)
+    return taken
+
+
+@pytest.mark.parametrize("name", ["hiergat", "dml-crc"])
+def test_a_seed_decides_the_model_and_leaves_the_global_state(photos, name):
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before = states()
+    first, again, other = (
+        fitted(photos, name, random_state=seed).predict_proba(photos[0]) for seed in (3, 3, None)
+    )
+
+    np.testing.assert_array_equal(first, again)
+    assert not np.array_equal(first, other)
+    assert states() == before
+
+
+@pytest.mark.parametrize("name", ["hiergat", "dml-crc"])
+def test_an_interrupted_fit_resumes_to_the_same_model(photos, tmp_path, monkeypatch, name):
+    expected = fitted(photos, name, max_epochs=3).predict_proba(photos[0])
+    steps = fail_at_step(monkeypatch, 10, KeyboardInterrupt)  # four steps make an epoch
+    with pytest.raises(KeyboardInterrupt):
+        fitted(photos, name, max_epochs=3, checkpoint=tmp_path)
+
+    resumed = fitted(photos, name, max_epochs=3, checkpoint=tmp_path)
+
+    assert len(steps) == 10 + 4 and not list(tmp_path.iterdir())
+    np.testing.assert_array_equal(resumed.predict_proba(photos[0]), expected)
+
+
+def test_an_interrupted_refit_keeps_the_earlier_model(photos, monkeypatch):
+    model = fitted(photos)
+    expected = model.predict_proba(photos[0])
+    fail_at_step(monkeypatch, 2, KeyboardInterrupt)
+
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(photos[0][:20], photos[1][:20])
+
+    np.testing.assert_array_equal(model.predict_proba(photos[0]), expected)
+
+
+@pytest.mark.parametrize("name", ["hiergat", "linear", "dml-crc"])
+def test_a_loss_that_diverges_says_what_to_change(photos, name):
+    with pytest.raises(ValueError, match="Lower learning_rate"):
+        fitted(photos, name, learning_rate=1e20, optimizer="sgd")
+
+
+def test_running_out_of_gpu_memory_says_what_to_change(photos, monkeypatch):
+    fail_at_step(monkeypatch, 1, torch.OutOfMemoryError())
+    with pytest.raises(torch.OutOfMemoryError, match=r"batch_size \(now 8\)"):
+        fitted(photos)
+
+
+def test_the_schedule_warms_up_and_decays():
+    X, y = classes([8, 8], 5)
+    history = tiny.head("linear", fine_tune=False, max_epochs=30).fit(X, y).history_
+    rates = [record["learning_rate"] for record in history]
+
+    assert rates[0] < rates[1] < rates[2] and rates[3:] == sorted(rates[3:], reverse=True)
+    assert rates[-1] < 1e-5 < 9e-4 < max(rates) <= 1e-3
+
+
+def test_early_stopping_keeps_the_best_epoch():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(100, 40)), rng.integers(0, 2, 100)
+    options = {"fine_tune": False, "early_stopping": True, "schedule": "constant"}
+    head = tiny.head("hiergat", max_epochs=100, learning_rate=0.03, **options).fit(X, y)
+    best = 1 + np.argmin([record["validation_loss"] for record in head.history_])
+    shorter = tiny.head("hiergat", max_epochs=int(best), learning_rate=0.03, **options).fit(X, y)
+
+    assert len(head.history_) == best + 3 < 100
+    np.testing.assert_array_equal(head.predict_proba(X), shorter.predict_proba(X))
+
+
+@pytest.mark.parametrize("name", ["hiergat", "linear"])
+def test_class_weights_favour_the_small_class(name):
+    X, y = classes([200, 10], 6, spread=2)
+    queries = classes([1, 300], 6, seed=1, spread=2)
+    plain, balanced = (
+        tiny.head(name, fine_tune=False, class_weight=weight).fit(X, y).score(*queries)
+        for weight in (None, "balanced")
+    )
+    assert balanced > plain + 0.2
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "verbose", "shown"), [(1, "auto", 1), (0, "auto", 0), (0, 1, 1), (1, 0, 0)]
+)
+def test_the_bar_shows_where_someone_watches(monkeypatch, is_terminal, verbose, shown):
+    from extractors.progress import progress_bar
+
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    with progress_bar(verbose, 1, "Training", "step") as bar:
+        assert bar.disable != shown
+
+
+def test_a_head_of_ones_own_needs_one_method(photos):
+    class TwoLayers(crckit.TrainableHead):
+        def build_module(self, shape, n_classes):
+            layers = torch.nn.Linear(shape[0], 16), torch.nn.ReLU(), torch.nn.Linear(16, n_classes)
+            return torch.nn.Sequential(*layers)
+
+    head = TwoLayers(batch_size=8, learning_rate=0.01)
+    assert make_pipeline(tiny.whole(), head).fit(*photos).score(*photos) > 0.9
+    assert head.fine_tuned_
