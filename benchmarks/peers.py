@@ -13,20 +13,20 @@ from torch.utils.data import DataLoader, Dataset
 BATCH_SIZE = 32
 
 
-def timm_model(name: str, n_classes: int = 0) -> nn.Module:
+def timm_model(name: str, n_classes: int = 0) -> Any:
     """Xception is timed on random weights, as crckit's is."""
-    size = {"img_size": 224} if name.startswith("vit") else {}
+    size: dict[str, Any] = {"img_size": 224} if name.startswith("vit") else {}
     return timm.create_model(name, pretrained="." in name, num_classes=n_classes, **size)
 
 
 class Photos(Dataset):
     """Files through timm's own transform. skorch's search passes ``paths`` a fold at a time."""
 
-    def __init__(self, paths: Any, targets: Any = None, training: bool = False) -> None:
+    def __init__(self, paths: Any, targets: Any = None, *, training: bool = False) -> None:
         self.paths = paths
         self.targets = np.zeros(len(paths), dtype=int) if targets is None else targets
         self.transform = timm.data.create_transform(
-            224, is_training=training, scale=(0.6, 1), color_jitter=None, interpolation="bicubic"
+            224, is_training=training, scale=(0.6, 1), color_jitter=0, interpolation="bicubic"
         )
 
     def __len__(self) -> int:
@@ -39,7 +39,7 @@ class Photos(Dataset):
 def timm_features(name: str, paths: Any, device: str, tuned: bool) -> Tensor:
     """A ``tuned`` loop gets crckit's precision and memory layout."""
     layout = torch.channels_last if tuned else torch.contiguous_format
-    model = timm_model(name).eval().to(device, memory_format=layout)  # type: ignore[call-overload]
+    model = timm_model(name).eval().to(device, memory_format=layout)
     loader = DataLoader(Photos(paths), BATCH_SIZE, num_workers=torch.get_num_threads())
     with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=tuned):
         return (
@@ -50,7 +50,7 @@ def timm_features(name: str, paths: Any, device: str, tuned: bool) -> Tensor:
 class FrozenBackbone(nn.Module):
     def __init__(self, name: str, n_classes: int) -> None:
         super().__init__()
-        self.backbone: Any = timm_model(name)
+        self.backbone = timm_model(name)
         self.linear = nn.Linear(self.backbone.num_features, n_classes)
 
     def forward(self, images: Tensor) -> Tensor:

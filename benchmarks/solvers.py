@@ -1,6 +1,7 @@
 """The collaborative heads beside vectorised float64 NumPy: fit plus predict, at a fixed alpha."""
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def numpy_scores(X: np.ndarray, y: np.ndarray, queries: np.ndarray, gamma: float
     order = np.argsort(y, kind="stable")
     X, y = normalize(X[order].astype(float)), y[order]
     queries, bounds = normalize(queries.astype(float)), np.cumsum([0, *np.bincount(y)])
-    classes = [slice(start, stop) for start, stop in zip(bounds[:-1], bounds[1:], strict=True)]
+    classes = [slice(start, stop) for start, stop in pairwise(bounds)]
     in_samples = bool(gamma) or len(X) <= X.shape[1]
     system = X @ X.T if in_samples else X.T @ X
     if gamma:

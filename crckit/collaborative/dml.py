@@ -38,7 +38,8 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
 
     It is its base method on rows whitened by ``Σ^(−metric_share_ / 2)``. When it fine-tunes,
     ``validation_fraction`` of the images never train the backbone, and choose the share and the
-    temperature; ``alpha_`` too if there are 500 of them. The final dictionary holds every image, from the final backbone.
+    temperature; ``alpha_`` too if there are 500 of them. The final dictionary holds every
+    image, from the final backbone.
 
     Parameters
     ----------

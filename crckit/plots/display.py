@@ -22,7 +22,7 @@ class Display(ABC):
     axes_ : ndarray of Axes, of shape (n_rows, n_columns)
     """
 
-    panel_size = (3.0, 3.2)  # inches
+    panel_size = (3.0, 3.4)  # inches
 
     @abstractmethod
     def _grid(self) -> tuple[int, int]: ...
@@ -55,7 +55,7 @@ def wrapped_grid(n_panels: int, most_columns: int) -> tuple[int, int]:
 
 def plain(text: Any, width: int = 200) -> str:
     """Wrap a user's text, and keep matplotlib from reading it as a formula."""
-    return textwrap.fill(str(text), width).replace("$", r"\$")
+    return textwrap.fill(str(text), width, break_long_words=False).replace("$", r"\$")
 
 
 def show_picture(ax: Axes, picture: Any, title: str, colour: str = "black") -> None:

@@ -60,7 +60,7 @@ class RegionsDisplay(Display):
                 for box in alike:
                     _outline(ax, box, len(self.picture), edgecolor=colour, linewidth=0.7)
                 example = alike[-(number % 2)]  # from opposite corners, so that they overlap less
-                fill: dict[str, Any] = {"facecolor": (colour, 0.18), "fill": True}
+                fill: dict[str, Any] = {"facecolor": (colour, 0.1), "fill": True}
                 _outline(ax, example, len(self.picture), edgecolor=colour, linewidth=2.5, **fill)
 
 
