@@ -17,11 +17,17 @@ ALPHA, GAMMA = 0.1, 1e-3
 SHAPES = [(2040, 6149, 768, 102), (6000, 5794, 768, 200), (6000, 5794, 4096, 200)]
 TALL = (50_000, 10_000, 384, 100)
 PATCHED, N_PATCHES = (2040, 2000, 512, 102), 12
+REPEATS = 3
 _QUERIES_AT_ONCE = 2000  # all of them would need gigabytes of codes at the tall shape
 
 
-def numpy_scores(X: np.ndarray, y: np.ndarray, queries: np.ndarray, gamma: float) -> np.ndarray:
-    """One Cholesky solve, in the smaller space where there is one, and a loop over classes."""
+def numpy_scores(
+    X: np.ndarray, y: np.ndarray, queries: np.ndarray, gamma: float, shortcut: bool
+) -> np.ndarray:
+    """One Cholesky solve, in the smaller space where there is one, and a loop over classes.
+
+    The formula rebuilds each query from each class. The ``shortcut`` is crckit's own algebra.
+    """
     order = np.argsort(y, kind="stable")
     X, y = normalize(X[order].astype(float)), y[order]
     queries, bounds = normalize(queries.astype(float)), np.cumsum([0, *np.bincount(y)])
@@ -38,23 +44,31 @@ def numpy_scores(X: np.ndarray, y: np.ndarray, queries: np.ndarray, gamma: float
     for chunk in np.array_split(queries, -(-len(queries) // _QUERIES_AT_ONCE)):
         codes = projector @ chunk.T
         wanted = codes.T @ X if gamma else chunk
-        matches = X @ wanted.T
-        # ‖w − Xₖᵀa‖² without rebuilding it, which is several times as fast.
-        errors = [
-            np.einsum("nq,nq->q", codes[k], X[k] @ X[k].T @ codes[k] - 2 * matches[k])
-            for k in classes
-        ]
-        pieces.append(np.column_stack(errors) + np.square(wanted).sum(1, keepdims=True))
+        if shortcut:
+            matches, lengths = X @ wanted.T, np.square(wanted).sum(1)
+            halves = (
+                np.linalg.multi_dot([X[k], X[k].T, codes[k]]) - 2 * matches[k] for k in classes
+            )
+            pairs = zip(classes, halves, strict=True)
+            errors = [lengths + np.einsum("nq,nq->q", codes[k], half) for k, half in pairs]
+        else:
+            residuals = (wanted - codes[k].T @ X[k] for k in classes)
+            errors = [np.einsum("qd,qd->q", residual, residual) for residual in residuals]
+        pieces.append(np.column_stack(errors))
     return np.vstack(pieces)
 
 
-def numpy_labels(X: np.ndarray, y: np.ndarray, queries: np.ndarray, gamma: float) -> np.ndarray:
-    return numpy_scores(X, y, queries, gamma).argmin(1)
+def numpy_labels(
+    X: np.ndarray, y: np.ndarray, queries: np.ndarray, head: Any, shortcut: bool
+) -> np.ndarray:
+    n_patches, gamma = sum(getattr(head, "layer_sizes", [1])), getattr(head, "gamma", 0)
+    patches = zip(np.hsplit(X, n_patches), np.hsplit(queries, n_patches), strict=True)
+    votes = [softmax(-numpy_scores(a, y, b, gamma, shortcut), 1) for a, b in patches]
+    return np.sum(votes, 0).argmax(1)
 
 
-def numpy_patch_labels(X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> np.ndarray:
-    patches = zip(np.hsplit(X, N_PATCHES), np.hsplit(queries, N_PATCHES), strict=True)
-    return np.sum([softmax(-numpy_scores(a, y, b, 0), 1) for a, b in patches], 0).argmax(1)
+def logistic_labels(X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> np.ndarray:
+    return LogisticRegressionCV().fit(normalize(X), y).predict(normalize(queries))
 
 
 def blobs(n_rows: int, n_queries: int, width: int, n_classes: int) -> tuple[np.ndarray, ...]:
@@ -66,33 +80,39 @@ def blobs(n_rows: int, n_queries: int, width: int, n_classes: int) -> tuple[np.n
     return X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:]
 
 
-def race(name: str, head: Any, baseline: Any, data: tuple[np.ndarray, ...], repeats: int) -> None:
+def race(name: str, head: Any, data: tuple[np.ndarray, ...]) -> None:
     X, y, queries, truth = data
-    theirs = timed(lambda: baseline(X, y, queries), repeats)
-    ours = timed(lambda: head.fit(X, y).predict(queries), repeats)
-    accuracy = " and ".join(f"{np.mean(run.result == truth):.1%}" for run in (theirs, ours))
-    check = f"{accuracy}; {np.mean(theirs.result == ours.result):.2%} same"
-    report(name, "NumPy" if head.alpha != "auto" else "LogisticRegressionCV", theirs, ours, check)
+    baselines: dict[str, Any] = {"LogisticRegressionCV": logistic_labels}
+    if head.alpha != "auto":
+        baselines = {
+            "NumPy": partial(numpy_labels, head=head, shortcut=False),
+            "NumPy, with the shortcut": partial(numpy_labels, head=head, shortcut=True),
+        }
+    ours = timed(lambda: head.fit(X, y).predict(queries), REPEATS)
+    for title, baseline in baselines.items():
+        theirs = timed(partial(baseline, X, y, queries), REPEATS)
+        accuracy = " and ".join(f"{np.mean(run.result == truth):.1%}" for run in (theirs, ours))
+        report(
+            name,
+            title,
+            theirs,
+            ours,
+            f"{accuracy}; {np.mean(theirs.result == ours.result):.2%} same",
+        )
 
 
-def run(device: str, repeats: int = 2) -> None:
-    crc = crckit.CRCClassifier(alpha=ALPHA, rule="residual", device=device)
-    procrc = crckit.ProCRCClassifier(alpha=ALPHA, gamma=GAMMA, device=device)
+def run(device: str) -> None:
+    fixed: dict[str, Any] = {"alpha": ALPHA, "device": device}
     for shape in [*SHAPES, TALL]:
         data = blobs(*shape)
-        race(f"CRC {shape}", crc, partial(numpy_labels, gamma=0), data, repeats)
+        race(f"CRC {shape}", crckit.CRCClassifier(rule="residual", **fixed), data)
         if shape != TALL:
-            race(f"ProCRC {shape}", procrc, partial(numpy_labels, gamma=GAMMA), data, repeats)
-
+            race(f"ProCRC {shape}", crckit.ProCRCClassifier(gamma=GAMMA, **fixed), data)
     n_rows, n_queries, width, n_classes = PATCHED
-    pcrc = crckit.PCRCClassifier(
-        alpha=ALPHA, rule="residual", layer_sizes=[N_PATCHES], device=device
+    pcrc = crckit.PCRCClassifier(rule="residual", layer_sizes=[N_PATCHES], **fixed)
+    race(
+        f"PCRC {PATCHED} × {N_PATCHES}",
+        pcrc,
+        blobs(n_rows, n_queries, width * N_PATCHES, n_classes),
     )
-    data = blobs(n_rows, n_queries, width * N_PATCHES, n_classes)
-    race(f"PCRC {PATCHED} × {N_PATCHES}", pcrc, numpy_patch_labels, data, repeats)
-
-    def logistic(X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> np.ndarray:
-        return LogisticRegressionCV().fit(normalize(X), y).predict(normalize(queries))
-
-    automatic = crckit.CRCClassifier(device=device)
-    race(f"CRC, auto {SHAPES[0]}", automatic, logistic, blobs(*SHAPES[0]), 1)
+    race(f"CRC, auto {SHAPES[0]}", crckit.CRCClassifier(device=device), blobs(*SHAPES[0]))

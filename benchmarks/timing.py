@@ -8,6 +8,8 @@ import torch
 
 import crckit
 
+_SLOW_SECONDS = 5
+
 
 class Run(NamedTuple):
     seconds: float
@@ -15,7 +17,7 @@ class Run(NamedTuple):
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> Run:
-    """Give the best of ``repeats`` runs, each from an empty feature cache."""
+    """Give the best of ``repeats`` runs, each from an empty cache. Slow work runs just once."""
     runs = []
     for _ in range(repeats):
         crckit.clear_cache()
@@ -24,6 +26,8 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> Run:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         runs.append(Run(time.perf_counter() - start, result))
+        if runs[-1].seconds > _SLOW_SECONDS:
+            break
     return min(runs, key=lambda run: run.seconds)
 
 

@@ -12,11 +12,24 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from crckit.inputs import ArrayFeatures, Features, chunks, resolve_layer_sizes
-from extractors.devices import Device, device_after_loading, explain_out_of_memory, resolve_device
+from crckit.inputs import (
+    ArrayFeatures,
+    Features,
+    chunks,
+    require_same_extractor,
+    resolve_layer_sizes,
+)
+from crckit.labels import as_labels
+from extractors.devices import (
+    Device,
+    device_after_loading,
+    exact_float32,
+    explain_out_of_memory,
+    resolve_device,
+)
 from extractors.encoder import View
 from extractors.features import ImageFeatures
 
@@ -119,14 +132,15 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
             )
         self.layer_sizes_ = resolve_layer_sizes(getattr(self, "layer_sizes", None), X)
         features = X if isinstance(X, ImageFeatures) else ArrayFeatures(X, self.layer_sizes_)
-        self.learn(features, targets, device)
+        with exact_float32():
+            self.learn(features, targets, device)
 
     def _checked_labels(self, y: Any, n_rows: int) -> np.ndarray:
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        y = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
+        y = as_labels(y)
         if len(y) != n_rows:
             raise ValueError(f"X has {n_rows} samples, but y has {len(y)} labels.")
         with warnings.catch_warnings():  # many classes of few samples are normal here
@@ -152,12 +166,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
         check_is_fitted(self)
         if not isinstance(X, ImageFeatures) or self.extractor_fingerprint_ is None:
             return ArrayFeatures(self._checked_array(X, reset=False), self.layer_sizes_)
-        if X.encoder.fingerprint != self.extractor_fingerprint_:
-            raise ValueError(
-                f"This {type(self).__name__} was fitted behind a different extractor: the weights, "
-                "image size or regions have changed. Use the extractor that it was fitted with, "
-                "or fit it again."
-            )
+        require_same_extractor(self, X)
         return X
 
     def map_batches(
@@ -166,7 +175,11 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
         """Apply ``function`` to batches of the head's view of ``X``, and join the results."""
         features, device = self._checked_features(X), self._device_for(X)
         result, done = np.empty(0), 0
-        with torch.no_grad(), explain_out_of_memory("Set the head's device to 'cpu'."):
+        with (
+            torch.no_grad(),
+            exact_float32(),
+            explain_out_of_memory("Set the head's device to 'cpu'."),
+        ):
             for chunk in chunks(features, self.view):
                 for batch in chunk.split(min(most_rows, self._rows_at_once())):
                     values = function(batch.to(device)).cpu().numpy()

@@ -4,11 +4,25 @@ from typing import Any
 
 import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.validation import check_array, column_or_1d
+
+
+def as_labels(y: Any) -> np.ndarray:
+    """Give a 1-D array. scikit-learn alone would turn pandas' nullable integers into floats."""
+    if hasattr(y, "to_numpy"):
+        y = y.to_numpy()
+    return column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
 
 
 def class_weights(class_weight: Any, classes: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Give each class's weight, scaled so that the rows' weights average one."""
-    weights = compute_class_weight(class_weight, classes=classes, y=classes[targets])
+    names, by_number = classes.tolist(), class_weight
+    if isinstance(class_weight, dict):  # scikit-learn would take the label "007" for the number 7
+        by_number = {k: class_weight[name] for k, name in enumerate(names) if name in class_weight}
+        if len(by_number) < min(len(names), len(class_weight)):
+            unknown = [name for name in class_weight if name not in names]
+            raise ValueError(f"class_weight names {unknown}, which are not among the labels.")
+    weights = compute_class_weight(by_number, classes=np.arange(len(names)), y=targets)
     if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
         raise ValueError(f"class_weight must hold weights of at least 0; got {class_weight!r}.")
     return weights / weights[targets].mean()

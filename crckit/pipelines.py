@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
@@ -21,6 +22,8 @@ def best_of(model: Any) -> Any:
 def steps_of(model: Any) -> list[Any]:
     """List the estimators that an input passes through, in order."""
     model = best_of(model) if hasattr(model, "cv_results_") else model
+    if isinstance(model, FrozenEstimator):
+        return steps_of(model.estimator)
     if not isinstance(model, Pipeline):
         return [] if model in (None, "passthrough") else [model]
     return [estimator for _, step in model.steps for estimator in steps_of(step)]

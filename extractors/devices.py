@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -84,6 +84,22 @@ def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
     return torch.autocast(
         device.type, torch.bfloat16, enabled=precision == torch.bfloat16, cache_enabled=False
     )
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Turn off cuDNN's default TF32, whose 10-bit fractions would part a GPU from a CPU."""
+    cudnn: Any = torch.backends.cudnn
+    # torch has two interfaces to this. Only the newer can always be read, and only the older
+    # leaves both in agreement when it is set.
+    was_on = cudnn.conv.fp32_precision == "tf32"
+    if was_on:
+        cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        if was_on:
+            cudnn.allow_tf32 = True
 
 
 def placed(module: ModuleT, device: torch.device, dtype: torch.dtype) -> ModuleT:

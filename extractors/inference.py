@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from extractors.backbone import Backbone, Encoding
-from extractors.devices import autocast, explain_out_of_memory, placed
+from extractors.devices import autocast, exact_float32, explain_out_of_memory, placed
 from extractors.repeatable import workers
 
 AUTO_BATCH_SIZES = {"cpu": 4, "cuda": 64}
@@ -56,7 +56,7 @@ def encode(
     remedy = f"Lower the extractor's batch_size (now {batch_size}) or image_size."
     stream = iter(pixels)
     running: deque[Future] = deque()
-    with explain_out_of_memory(remedy), workers(n_workers) as pool:
+    with explain_out_of_memory(remedy), exact_float32(), workers(n_workers) as pool:
         network = placed(backbone, device, runtime.precision)
         while batch := list(itertools.islice(stream, batch_size)):
             running.append(pool.submit(run, *zip(*batch, strict=True)))

@@ -104,6 +104,8 @@ def test_the_demo_scores_a_folder(folder, monkeypatch):
         ("predict notes.txt FOLDER", "not a crckit model"),
         ("predict MODEL notes.txt", "notes.txt"),
         ("predict MODEL FOLDER -o MODEL", "one of the inputs"),
+        ("fit FOLDER --weights notes.txt -o notes.txt", "one of the inputs"),
+        ("evaluate MODEL FOLDER --report m -o m", "its own file"),
         ("evaluate MODEL PLAIN", "knows none of these labels"),
     ],
 )

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0.003), ("bfloat16", 0.03)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
 def test_features_match(photos, backbone, precision, tolerance):
     on_cpu = tiny.regions(backbone=backbone, device="cpu").transform(photos[0])
     on_gpu = tiny.regions(backbone=backbone, device="cuda", precision=precision).transform(
@@ -46,7 +46,7 @@ def test_a_model_fitted_on_the_gpu_predicts_the_same_on_the_cpu(photos, tmp_path
     assert model.score(*photos) > 0.9
     assert b"cuda:0" not in pickle.dumps(model)
     on_cpu = crckit.load(tmp_path / "model.crckit").set_params(regionfeatures__device="cpu")
-    np.testing.assert_allclose(on_cpu.predict_proba(photos[0]), expected, atol=0.02)
+    np.testing.assert_allclose(on_cpu.predict_proba(photos[0]), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])

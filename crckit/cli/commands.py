@@ -53,7 +53,7 @@ def main() -> None:
 def fit(folder: Path, output: Path, head: str, **settings: Any) -> None:
     """Train on FOLDER and save the model."""
     images, labels = crckit.load_images(folder)
-    check_output(output, [folder, *images])
+    check_output(output, [folder, settings["weights"], *images])
     from sklearn.pipeline import make_pipeline
 
     from crckit.saving.file import check_can_save
@@ -110,6 +110,8 @@ def evaluate(
 ) -> None:
     """Score MODEL on the labelled images in FOLDER."""
     images, labels = crckit.load_images(folder)
+    if report and output and report.resolve() == output.resolve():
+        raise ValueError(f"--report and --output are both {output}. Give each its own file.")
     for file in (report, output):
         check_output(file, [model, folder, *images])
     fitted = _load(model, device)
@@ -135,7 +137,7 @@ def compare(
 ) -> None:
     """Cross-validate heads on FOLDER; all of them by default."""
     images, labels = crckit.load_images(folder)
-    check_output(output, [folder, *images])
+    check_output(output, [folder, settings["weights"], *images])
     names = heads or list(OURS["heads"])
     extractor, estimators = options.build(names, **settings)
     named = dict(zip(names, estimators, strict=True))

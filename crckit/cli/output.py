@@ -27,7 +27,7 @@ def check_output(output: Path | None, inputs: Iterable[Any]) -> None:
     """Refuse, before any work, an output that cannot be written or would replace an input."""
     if output is None or not writable_path(output).exists():
         return
-    if any(output.samefile(path) for path in inputs):
+    if any(path and Path(path).exists() and output.samefile(path) for path in inputs):
         raise ValueError(f"{output} is one of the inputs. Write to another file.")
 
 

@@ -14,9 +14,7 @@ from crckit.collaborative.metric import Metric
 from crckit.training.objective import Objective
 
 SOLVES_PER_EPOCH = 16
-MOMENTUM = 0.0
-SHARP = 1.0
-ALPHA = 1.0
+SOFTENING = 0.5  # of the calibrated sharpness: images that are already right then still teach
 
 
 class FeatureBank(nn.Module):
@@ -32,11 +30,11 @@ class FeatureBank(nn.Module):
     def fill(self, rows: Tensor, targets: Tensor, frozen: Coder) -> None:
         """Start from the ``frozen`` classifier's features, settings and temperature."""
         self.register_buffer("rows", F.normalize(rows))
-        self.register_buffer("targets", targets)
+        self.register_buffer("targets", targets, persistent=False)
         self.register_buffer("class_weights", frozen.scales.float().square())
-        self.layer = CollaborativeLayer(frozen.alpha * ALPHA, frozen.gamma, frozen.rule)
+        self.layer = CollaborativeLayer(frozen.alpha, frozen.gamma, frozen.rule)
         self.transform = frozen.transform
-        self.log_sharpness = nn.Parameter(torch.tensor(math.log(frozen.sharpness * SHARP)))
+        self.log_sharpness = nn.Parameter(torch.tensor(math.log(frozen.sharpness * SOFTENING)))
         self.use_metric(Metric.identity(rows), 0.0)
 
     def use_metric(self, metric: Metric, share: float) -> None:
@@ -88,5 +86,4 @@ class BankObjective(Objective):
 
     def after_step(self, features: Tensor, rows: Tensor) -> None:
         # A step that diverges must reach the loop's own check, not a solve.
-        fresh = F.normalize(features).nan_to_num()
-        self.module.rows[rows] = F.normalize(torch.lerp(fresh, self.module.rows[rows], MOMENTUM))
+        self.module.rows[rows] = F.normalize(features).nan_to_num()

@@ -106,7 +106,8 @@ class CollaborativeHead(Head):
     def loo_predict(self) -> np.ndarray:
         """Predict each training row from all the others. Rows that disagree may be mislabelled."""
         check_is_fitted(self)
-        device = resolve_device(self.device)
+        used = self.coders_[-1].solvers if self.device == "auto" else {}  # first, the fit's device
+        device = next(iter(used), None) or resolve_device(self.device)
         dictionary = self.coders_[-1].solver(device).dictionary
         predicted = np.empty(len(self.atom_rows_), dtype=int)
         for positions in torch.arange(len(predicted), device=device).split(4 * SEARCH_TRIALS):

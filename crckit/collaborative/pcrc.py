@@ -16,6 +16,7 @@ from crckit.collaborative.crc import RidgeCodedHead
 from crckit.collaborative.selection import Outcome
 from extractors.encoder import View
 
+_SOFTENINGS = (1.0, 0.3, 0.1)
 _TIE_BREAK = 1e-9
 _SUM_TO_ONE = 1e3  # the weight of that constraint among the least-squares rows
 _EVENNESS = 1e-2  # a ridge that shares the weight between layers that vote alike
@@ -74,6 +75,7 @@ class PCRCClassifier(RidgeCodedHead):
         self.sharpness_ = 1.0
         if len(self.coders_) == 1 or not len(trials):
             return
+        self._soften_votes(outcome)
         votes = self._votes(outcome.scores)
         layers = [sum(next(votes) for _ in range(size)) / size for size in self.layer_sizes_]
         errors = torch.stack(layers) - F.one_hot(trials.targets, len(self.classes_))  # type: ignore[arg-type]
@@ -84,6 +86,18 @@ class PCRCClassifier(RidgeCodedHead):
         self.layer_weights_ = weights / weights.sum()
         scores = (-self._pooled_logits(outcome.scores)).exp()
         _, self.sharpness_ = calibrate(scores, trials.targets, trials.weights, ("log",))
+
+    def _soften_votes(self, outcome: Outcome) -> None:
+        """Weak regions pool better with softer votes, which let each back several classes."""
+        pairs = zip(self.coders_, outcome.scores, strict=True)
+        logits = [coder.logits(scores).float() for coder, scores in pairs]
+        merits = []
+        for factor in _SOFTENINGS:
+            pooled = self._average((factor * values).softmax(1) for values in logits)
+            hits = outcome.trials.smooth_hits(1 / pooled.double().clamp(min=1e-30))
+            merits.append(float(outcome.trials.weights @ hits))
+        for coder in self.coders_:
+            coder.sharpness *= _SOFTENINGS[int(np.argmax(merits))]
 
     def _pooled_logits(self, scores: Iterable[Tensor]) -> Tensor:
         if len(self.coders_) == 1:

@@ -14,7 +14,7 @@ MAX_GROUP = 64
 _NEAR_COPY_SHARE = 0.25  # of the mean squared distance between classmates
 _CHANCE_OF_FALSE_COPY = 1e-6
 _SAME = 1e-6  # a squared distance that rounding alone can make
-_BANDWIDTH = 0.1  # of the margins' spread
+_BANDWIDTH = 0.3  # of the margins' spread
 
 
 @dataclass

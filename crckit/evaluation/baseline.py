@@ -10,6 +10,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer, StandardScaler
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from crckit.inputs import require_same_extractor
+from crckit.labels import as_labels
 from crckit.training.probe import DEFAULT_STRENGTH, STRENGTHS
 from extractors.features import ImageFeatures
 
@@ -29,7 +31,8 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
     """
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, whole_image_vectors(X), y)
+        fingerprint = X.encoder.fingerprint if isinstance(X, ImageFeatures) else None
+        X, y = validate_data(self, whole_image_vectors(X), as_labels(y))
         regression = LogisticRegression(C=DEFAULT_STRENGTH, max_iter=1000)
         n_folds = min(_MAX_FOLDS, np.unique(y, return_counts=True)[1].min())
         if n_folds > 1:  # a tie goes to the first, and a small C gives timid probabilities
@@ -37,7 +40,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
             regression = GridSearchCV(regression, grid, cv=n_folds, error_score="raise")
         steps = Normalizer(), StandardScaler(with_std=False), Normalizer(), regression
         self.pipeline_ = make_pipeline(*steps).fit(X, y)
-        self.classes_ = self.pipeline_.classes_
+        self.classes_, self.extractor_fingerprint_ = self.pipeline_.classes_, fingerprint
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -51,5 +54,6 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
 
     def _ask(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
+        require_same_extractor(self, X)
         vectors = validate_data(self, whole_image_vectors(X), reset=False)
         return getattr(self.pipeline_, method)(vectors)

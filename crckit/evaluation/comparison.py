@@ -3,27 +3,26 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
+from scipy import special
 from sklearn.base import clone
-from sklearn.model_selection import StratifiedGroupKFold, check_cv
 from sklearn.pipeline import make_pipeline
-from sklearn.utils import _safe_indexing, check_consistent_length
+from sklearn.utils import _safe_indexing
 from sklearn.utils.parallel import Parallel, delayed
-from sklearn.utils.validation import column_or_1d
 
 from crckit.checks import check_count, check_option
 from crckit.evaluation.baseline import whole_image_vectors
+from crckit.evaluation.folds import corrected_p_value, make_folds
 from crckit.evaluation.scores import Evaluation
 from crckit.head import Head
+from crckit.labels import as_labels
 from crckit.pipelines import steps_of
 from crckit.registry import OURS, create
 from extractors.features import ImageFeatures
-from extractors.images import as_images, digest
+from extractors.images import as_images
 from extractors.progress import progress_bar
 from extractors.transformers import Extractor
 
@@ -52,7 +51,7 @@ def compare(
     extractor : extractor, registered name or "passthrough", default="regions"
         ``"passthrough"`` is for features, or for pipelines that bring their own extractors.
     cv : int, splitter or list of (train, test) rows, default=5
-        A number gives stratified folds that keep each group, or else copies of a photo, together.
+        A number gives stratified folds that keep each group, and copies of a photo, together.
     groups : array-like or None, default=None
         Such as the individual or the outing that each photo shows.
     fine_tune : bool or None, default=None
@@ -82,18 +81,12 @@ def compare(
     named = _named_heads(heads, fine_tune)
     if extractor is None or (isinstance(extractor, str) and extractor != "passthrough"):
         extractor = create("extractors", extractor or "regions")
-    labels = column_or_1d(labels)
-    if any(isinstance(step, Extractor) for step in steps_of(extractor)):
+    extractor, labels = make_pipeline(extractor), as_labels(labels)
+    models = [extractor, *named.values()]
+    parts = [part for model in models for part in model.get_params().values()]
+    if any(isinstance(part, Extractor) for part in parts):
         images = as_images(images)
-        if groups is None and isinstance(cv, Integral):
-            digests = [digest(image) for image in images]
-            groups = digests if len(set(digests)) < len(digests) else None
-    check_consistent_length(images, labels, groups)
-    if groups is not None and isinstance(cv, Integral):
-        cv = StratifiedGroupKFold(cv)
-    folds = list(check_cv(cv, labels, classifier=True).split(images, labels, groups))
-
-    extractor = make_pipeline(extractor)
+    folds = make_folds(images, labels, groups, cv)
     jobs = [
         delayed(_score)(clone(extractor), clone(head), images, labels, fold, top_k)
         for head in named.values()
@@ -106,17 +99,6 @@ def compare(
             bar.update()
     test_share = float(np.mean([len(test) / len(train) for train, test in folds]))
     return _summary(pd.DataFrame(records), list(named), test_share)
-
-
-def corrected_p_value(differences: np.ndarray, test_share: float) -> float:
-    """Test paired fold scores, allowing for the overlap of their training sets."""
-    n_folds = len(differences)
-    if np.allclose(differences, 0):
-        return 1.0
-    if n_folds < 2:
-        return np.nan
-    error = np.sqrt(differences.var(ddof=1) * (1 / n_folds + test_share))
-    return float(2 * stats.t.sf(abs(differences.mean()) / max(error, 1e-300), n_folds - 1))
 
 
 def _named_heads(heads: Any, fine_tune: bool | None) -> dict[Any, Any]:
@@ -200,8 +182,10 @@ def _probabilities(head: Any, X: Any) -> np.ndarray:
 def _reads_image_features(model: Any) -> bool:
     """Whether a crckit head, alone or inside a wrapper, is the first to see the input."""
     first = steps_of(model)[0]
+    members = [member for _, member in getattr(first, "estimators", [])]
+    inner = [getattr(first, "estimator", None), *members]
     return isinstance(first, Head) or any(
-        isinstance(inner, Head) for inner in first.get_params().values()
+        _reads_image_features(m) for m in inner if hasattr(m, "fit")
     )
 
 

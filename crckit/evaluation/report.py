@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 import pandas as pd
 
 from crckit.evaluation.scores import Evaluation
@@ -36,7 +37,10 @@ def write_report(
     file, images = writable_path(path), as_images(images)
     if len(images) != len(evaluation.labels):
         raise ValueError(f"Got {len(images)} images for {len(evaluation.labels)} predictions.")
-    rows = pd.DataFrame({"label": evaluation.labels, "predicted": evaluation.predicted}).astype(str)
+    # A known label takes its class's spelling, so that 10 and 10.0 are one row.
+    known = evaluation.classes.astype(str)[evaluation.targets]
+    labels = np.where(evaluation.targets < 0, evaluation.labels.astype(str), known)
+    rows = pd.DataFrame({"label": labels, "predicted": evaluation.predicted.astype(str)})
     wrong = rows[~evaluation.is_right]
     classes = sorted({*rows["label"], *rows["predicted"]})
     n_mistakes = pd.concat([wrong["label"], wrong["predicted"]]).value_counts()

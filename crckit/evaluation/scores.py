@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.validation import column_or_1d
 
 from crckit.checks import check_count
+from crckit.labels import as_labels
 
 CALIBRATION_BINS = 15
 _LEAST_PROBABILITY = 1e-15
@@ -36,7 +36,7 @@ class Evaluation:
     probabilities: np.ndarray
 
     def __post_init__(self) -> None:
-        self.labels = column_or_1d(self.labels)
+        self.labels = as_labels(self.labels)
         if len(self.labels) != len(self.probabilities):
             raise ValueError(f"Got {len(self.probabilities)} images and {len(self.labels)} labels.")
         self.targets = pd.Index(self.classes).get_indexer(self.labels)  # −1 if unknown

@@ -24,7 +24,6 @@ from crckit.inputs import ArrayFeatures
 from extractors.backbone import Backbone, Preprocessing
 from extractors.regions import Layout
 from extractors.repeatable import seeded
-from extractors.transformers import Extractor
 from extractors.weights import is_built_in, restore_backbone
 
 _ESTIMATORS: dict[str, Any] = {
@@ -174,8 +173,9 @@ def _rebuild_estimator(kind: Any, parameters: dict, fitted: dict, output: str | 
     # A file must not choose where a later fit reads pickles from, nor make folders here.
     if kind is Pipeline:
         estimator.memory = None
-    if isinstance(estimator, Extractor) and not Path(estimator.cache or ".").expanduser().is_dir():
-        estimator.cache = "memory"
+    for name, default in (("cache", "memory"), ("checkpoint", None)):
+        if not Path(parameters.get(name) or ".").expanduser().is_dir():
+            setattr(estimator, name, default)
     return estimator
 
 

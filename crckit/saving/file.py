@@ -59,7 +59,7 @@ def check_can_save(model: Any) -> None:
 def load(path: str | PathLike[str]) -> Any:
     """Read a model that :func:`save` wrote. It needs no network or GPU, and runs no stored code.
 
-    A GPU or a cache folder that this machine lacks gives way to the default.
+    A GPU, cache or checkpoint folder that this machine lacks gives way to the default.
 
     Raises
     ------

@@ -73,7 +73,8 @@ class Loop:
             modules.to(device)
             training = training.near(device)
             groups = parameter_groups(self.objective, self.encoder, recipe)
-            optimizer = ScheduledOptimizer(groups, recipe, device)
+            is_replayed = device.type == "cuda" and self.objective.replayable
+            optimizer = ScheduledOptimizer(groups, recipe, device, is_replayed)
             loss = torch.zeros((), device=device)
             step = Step(
                 self.objective,
@@ -85,7 +86,6 @@ class Loop:
                 n_shards,
                 loss,
             )
-            is_replayed = device.type == "cuda" and self.objective.replayable
             call = ReplayedStep(step, device) if is_replayed else step
             best = self._resume(modules, optimizer)
             bar.update(len(self.history) * n_steps)

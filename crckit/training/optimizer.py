@@ -14,8 +14,8 @@ from extractors.encoder import Encoder
 WARM_UP_SHARE = 0.1
 SGD_MOMENTUM = 0.9
 # Under backbone_lr_scale="auto", a stage's share of the learning rate over its weights' RMS.
-CONVOLUTIONAL_PACE = 2.0
-TRANSFORMER_PACE = 0.1
+CONVOLUTIONAL_PACE = 3.0
+TRANSFORMER_PACE = 0.2
 FIRST_STAGE_SHARE = 0.25  # of the last stage's pace: early features are general already
 
 Groups: TypeAlias = list[tuple[list[nn.Parameter], float]]
@@ -46,7 +46,9 @@ def _pace(stage: list[nn.Parameter], backbone: Backbone) -> float:
 class ScheduledOptimizer:
     """Learning rates live in one tensor on the device, where a replayed CUDA graph sees them."""
 
-    def __init__(self, groups: Groups, recipe: Recipe, device: torch.device) -> None:
+    def __init__(
+        self, groups: Groups, recipe: Recipe, device: torch.device, is_replayed: bool
+    ) -> None:
         self.recipe = recipe
         self.parameters = [parameter for parameters, _ in groups for parameter in parameters]
         options: list[dict[str, Any]] = []
@@ -63,9 +65,7 @@ class ScheduledOptimizer:
         if recipe.optimizer == "sgd":
             self._optimizer: Any = torch.optim.SGD(options, momentum=SGD_MOMENTUM, fused=True)
         else:
-            self._optimizer = torch.optim.AdamW(
-                options, fused=True, capturable=device.type == "cuda"
-            )
+            self._optimizer = torch.optim.AdamW(options, fused=True, capturable=is_replayed)
         self._link_rates()
 
     def set_progress(self, step: int, n_steps: int) -> float:
@@ -91,7 +91,8 @@ class ScheduledOptimizer:
         return self._optimizer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state)
+        """Take the moments alone: the settings belong to this device, not to the saving one."""
+        self._optimizer.load_state_dict(self.state_dict() | {"state": state["state"]})
         self._link_rates()
 
     def _link_rates(self) -> None:

@@ -1,6 +1,7 @@
 """The training parameters that all trainable heads share."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from os import PathLike
 from typing import Any
 
@@ -48,3 +49,8 @@ class Recipe:
         check_number("validation_fraction", self.validation_fraction, below=1)
         if not isinstance(self.checkpoint, str | PathLike | None):
             raise ValueError(f"checkpoint must be a folder or None; got {self.checkpoint!r}.")
+        if self.checkpoint is not None and not isinstance(self.random_state, Integral):
+            raise ValueError(
+                "checkpoint needs an integer random_state, so that a resumed fit holds out the "
+                f"same rows; got {self.random_state!r}."
+            )

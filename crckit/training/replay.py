@@ -1,5 +1,6 @@
 """Record a training step as a CUDA graph, and replay it without Python's overhead."""
 
+import functools
 import warnings
 from collections.abc import Callable
 
@@ -9,13 +10,19 @@ from torch import Tensor
 WARM_UP_STEPS = 3  # these create the optimiser's state and let cuDNN choose its kernels
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all fits, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 class ReplayedStep:
     """Call ``step`` on tensors whose shapes never change. It must return nothing."""
 
     def __init__(self, step: Callable[..., None], device: torch.device) -> None:
         self._step = step
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _side_stream(device)
         self._inputs: list[Tensor] = []
         self._graph: torch.cuda.CUDAGraph | None = None
         self._n_calls = 0

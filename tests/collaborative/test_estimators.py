@@ -227,6 +227,18 @@ def test_hard_voting_is_the_majority_of_the_regions():
     np.testing.assert_array_equal(counts[np.arange(60), head.predict(queries)], counts.max(1))
 
 
+def test_many_weak_regions_add_up():
+    (X, y), testing = (formulas.classes([n] * 30, 480, n, spread=3.5) for n in (15, 20))
+    head = PCRCClassifier(layer_sizes=[12]).fit(X, y)
+    pieces = zip(np.hsplit(X, 12), np.hsplit(testing[0], 12), strict=True)
+    summed = sum(
+        formulas.scores(formulas.unit(a), y, formulas.unit(b), head.alpha_, head.rule_)
+        for a, b in pieces
+    )
+
+    assert head.score(*testing) > np.mean(summed.argmin(1) == testing[1]) - 0.03
+
+
 def test_a_layer_of_noise_gets_little_weight():
     X, y = classes([30] * 4, 2 * 16)
     noise = np.random.default_rng(1).random((len(X), 3 * 16))

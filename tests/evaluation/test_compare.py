@@ -6,13 +6,14 @@ from scipy import stats
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, log_loss, top_k_accuracy_score
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 from crckit import CRCClassifier, compare, evaluate
-from crckit.evaluation.comparison import corrected_p_value
+from crckit.evaluation.folds import corrected_p_value
 from crckit.evaluation.scores import Evaluation
 from tests import tiny
 from tests.collaborative.formulas import classes
@@ -68,15 +69,27 @@ def test_other_classifiers_get_the_whole_image_and_tuning_is_marked(photos):
     assert table["log_loss"]["logistic"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_copies_of_a_photo_stay_in_one_fold(photos, tmp_path):
+@pytest.mark.parametrize("groups", [None, np.arange(60) // 2])
+@pytest.mark.parametrize("own_extractor", [False, True])
+def test_copies_of_a_photo_stay_in_one_fold(photos, tmp_path, groups, own_extractor):
     copies = [shutil.copy(image, tmp_path / f"{i}.jpg") for i, image in enumerate(photos[0])]
     labels = np.tile(np.random.default_rng(0).permutation(photos[1]), 2)
+    extractor, head = tiny.whole(), KNeighborsClassifier(1)
+    if own_extractor:
+        extractor, head = "passthrough", make_pipeline(extractor, head)
 
-    table = compare(
-        [KNeighborsClassifier(1)], [*photos[0], *copies], labels, extractor=tiny.whole()
-    )
+    table = compare([head], [*photos[0], *copies], labels, extractor=extractor, groups=groups)
 
     assert table["accuracy"].item() < 0.7  # a leak would give 1
+
+
+def test_a_search_round_a_pipeline_gets_what_the_pipeline_gets(photos):
+    scaled = make_pipeline(StandardScaler(), CRCClassifier(alpha=1))
+    search = GridSearchCV(scaled, {"crcclassifier__alpha": [1]}, cv=2)
+
+    table = compare([scaled, search], *photos, extractor=tiny.regions(), cv=2)
+
+    assert table["log_loss"].nunique() == 1
 
 
 def test_a_plug_in_is_found_by_name(photos, tmp_path, monkeypatch):

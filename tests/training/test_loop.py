@@ -58,6 +58,11 @@ def test_an_interrupted_fit_resumes_to_the_same_model(photos, tmp_path, monkeypa
     np.testing.assert_array_equal(resumed.predict_proba(photos[0]), expected)
 
 
+def test_a_checkpoint_needs_a_fixed_seed(photos, tmp_path):
+    with pytest.raises(ValueError, match="integer random_state"):
+        fitted(photos, "dml-crc", checkpoint=tmp_path, random_state=None)
+
+
 def test_an_interrupted_refit_keeps_the_earlier_model(photos, monkeypatch):
     model = fitted(photos)
     expected = model.predict_proba(photos[0])
