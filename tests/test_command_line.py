@@ -10,7 +10,7 @@ from bs4 import BeautifulSoup
 from click.testing import CliRunner
 
 import crckit
-from crckit.cli import demo
+from crckit.cli import demo, options
 from crckit.cli.commands import main
 
 TINY = ["--backbone", "test_resnet", "--weights", "none", "--image-size", "64"]
@@ -40,6 +40,15 @@ def model(folder, tmp_path_factory):
 def test_fit_tunes_with_the_options_given(model):
     head = crckit.load(model)[-1]
     assert (head.fine_tuned_, head.head_dim, len(head.history_)) == (True, 8, 2)
+
+
+def test_without_options_the_estimators_keep_their_defaults():
+    settings = main.commands["fit"].make_context("fit", [".", "-o", "m"]).params
+
+    extractor, (head,) = options.build([settings["head"]], **settings)
+
+    assert extractor.get_params() == crckit.RegionFeatures().get_params()
+    assert head.get_params() == crckit.HierGATClassifier().get_params()
 
 
 def test_predict_gives_the_librarys_answers(model, folder):

@@ -69,7 +69,7 @@ def build(head_names: Iterable[str], fine_tune: bool | None, **options: Any) -> 
     extractor = create("extractors", options["extractor"])
     heads = [create("heads", name) for name in head_names]
     given = {name: value for name, value in options.items() if value is not None}
-    if str(given.get("weights")).lower() == "none":
+    if given.get("weights", "").lower() == "none":
         given["weights"] = None
     if fine_tune is not None:
         _set("fine_tune", fine_tune, heads, required=fine_tune)
