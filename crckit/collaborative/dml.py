@@ -51,6 +51,8 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
     max_iter : int, default=20
     tol : float, default=0.01
         Σ has settled when it changes by less than this share of its norm.
+    learning_rate : float, default=0.0015
+        Above the other heads', since a leave-one-out loss overfits less.
     loss : "discriminative" or "reconstruction", default="discriminative"
         What fine-tuning minimises: the cross-entropy of leave-one-out class scores, or the paper's
         J, which holds no labels and so lets the classes collapse.
@@ -69,6 +71,7 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
     """
 
     class_weight: Any = "auto"
+    learning_rate: float = 1.5e-3
     metric_penalty: float = 1.0
     metric_share: float | str = "auto"
     max_iter: int = 20

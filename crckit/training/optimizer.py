@@ -14,7 +14,7 @@ from extractors.encoder import Encoder
 WARM_UP_SHARE = 0.1
 SGD_MOMENTUM = 0.9
 # Under backbone_lr_scale="auto", a stage's share of the learning rate over its weights' RMS.
-CONVOLUTIONAL_PACE = 3.0
+CONVOLUTIONAL_PACE = 2.0
 TRANSFORMER_PACE = 0.2
 FIRST_STAGE_SHARE = 0.25  # of the last stage's pace: early features are general already
 
