@@ -186,7 +186,7 @@ def test_a_file_can_name_only_what_is_registered(photos, path, old, new):
         load(path)
 
 
-@pytest.mark.parametrize("name", ["pipeline", "pcrc", "procrc"])
+@pytest.mark.parametrize("name", ["pipeline", *tiny.HEADS])
 def test_version_1_files_still_open(name):
     """These files are never written again: they stand for every user's saved model."""
     folder = Path(__file__).parent / "version_1"

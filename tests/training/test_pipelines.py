@@ -1,6 +1,8 @@
 """Fine-tuning through scikit-learn's own tools."""
 
+import gc
 import pickle
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +69,20 @@ def test_a_search_gives_the_same_models_whatever_n_jobs(photos):
 
     assert parallel.best_estimator_[-1].fine_tuned_
     np.testing.assert_array_equal(*(s.cv_results_["mean_test_score"] for s in (serial, parallel)))
+
+
+@pytest.mark.parametrize("name", ["hiergat", "dml-crc"])
+def test_a_dropped_model_frees_its_backbone(photos, name):
+    model = make_pipeline(tiny.regions(precision="bfloat16"), tiny.head(name)).fit(*photos)
+    model.predict(photos[0])
+    backbone = weakref.ref(model[-1].backbone_)
+
+    gc.disable()  # a search must not wait for the cycle collector to get its memory back
+    try:
+        del model
+        assert backbone() is None
+    finally:
+        gc.enable()
 
 
 def test_wrappers_keep_fine_tuning(photos):
