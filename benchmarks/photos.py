@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 
 import crckit
 from benchmarks import peers
-from benchmarks.timing import report, timed
+from benchmarks.timing import Run, report, timed
 from crckit.labels import pick_evenly
 from extractors.devices import resolve_device, resolve_precision
 from extractors.transformers import DEFAULT_BACKBONE
@@ -63,6 +63,21 @@ def tuning(data: Path, device: str) -> None:
                 f"{run.result.score(*testing):.1%}" for run in (theirs, ours)
             )
         report(f"Fine-tuning, {name}", "skorch", theirs, ours, check)
+
+
+def metric_epoch(data: Path, device: str) -> None:
+    """Time one epoch, as half the difference between fits of three epochs and of one."""
+    images, targets = sample(data / "train", 37, 20)
+    features = crckit.GlobalFeatures(RESNET, device=device).transform(images)
+
+    def epoch(kind: Any, share_trained: float) -> Run:
+        short, long = (timed(partial(kind(max_epochs=n).fit, features, targets)) for n in (1, 3))
+        return Run((long.seconds - short.seconds) / 2 / share_trained, None)
+
+    plain = epoch(crckit.LinearHeadClassifier, 1)
+    for kind in (crckit.DMLCRCClassifier, crckit.DMLProCRCClassifier):
+        ours = epoch(kind, 1 - kind().validation_fraction)
+        report(f"An epoch of {kind.__name__}", "the linear head", plain, ours, "for as many images")
 
 
 def _search(model: Any, grid: dict[str, Any], data: tuple[np.ndarray, np.ndarray]) -> Any:

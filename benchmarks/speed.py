@@ -17,6 +17,7 @@ PARTS = {
     "solvers": lambda data, device: solvers.run(device),
     "features": photos.features,
     "tuning": photos.tuning,
+    "metric": photos.metric_epoch,
     "sweep": photos.sweep,
     "cache": photos.cache,
     "paper": paper.run,
