@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crckit.graph.layers import GatedReadout, GraphAttention
+from crckit.graph.layers import GatedReadout, GraphAttention, elu
 from crckit.training.probe import Normalizer, Probe
 
 _ROOT_KNEE = 0.03  # of the mean feature: below it the root turns linear, so its slope is finite
@@ -94,12 +94,10 @@ class HierGAT(nn.Module):
     def trace(self, regions: Tensor) -> Trace:
         inputs, members = regions, []
         if self.is_refined:
-            inputs = self.normalizer(self._root(regions)) * math.sqrt(regions.shape[2])
+            inputs = self.normalizer(self._root(regions), math.sqrt(regions.shape[2]))
             members = [self.probe(self._summary(regions))]
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)
-        nodes = F.elu(
-            torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1)
-        )
+        nodes = elu(torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1))
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
         votes = self.readout(self._shares(assignment).mT @ nodes).to(regions.dtype)
         return Trace(nodes, assignment, votes, [votes.sum(1), *members])
@@ -119,4 +117,4 @@ class HierGAT(nn.Module):
 
     def _root(self, values: Tensor) -> Tensor:
         is_on = (self.root_knee > 0).to(values.dtype)  # arithmetic, since a branch would wait
-        return values * (values.abs() * is_on + (self.root_knee + (1 - is_on))).rsqrt()
+        return values * values.abs().mul_(is_on).add_(self.root_knee + (1 - is_on)).rsqrt_()

@@ -188,7 +188,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
 
     def _frozen_view(self, features: Features, needed: bool) -> Tensor:
         frozen = features.view(self.view).float() if needed else torch.empty(0)
-        if not isinstance(features, ImageFeatures) and not frozen.sum().isfinite():
+        if not isinstance(features, ImageFeatures) and not frozen.norm(dim=-1).isfinite().all():
             raise ValueError("X holds values too large for float32, in which heads train.")
         return frozen
 

@@ -33,12 +33,13 @@ class Normalizer(nn.Module):
 
     def fit(self, vectors: Tensor) -> None:
         self.scale.fill_(_inverse_rms(vectors))
-        unit = _soft_unit(vectors * self.scale).flatten(0, -2)
+        unit = (vectors * _soft_unit_factor(vectors, self.scale)).flatten(0, -2)
         self.centre.copy_(unit.mean(0))
         self.centred_scale.fill_(_inverse_rms(unit - self.centre))
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        return _soft_unit((_soft_unit(vectors * self.scale) - self.centre) * self.centred_scale)
+    def forward(self, vectors: Tensor, length: float = 1.0) -> Tensor:
+        centred = torch.addcmul(-self.centre, vectors, _soft_unit_factor(vectors, self.scale))
+        return centred * (length * _soft_unit_factor(centred, self.centred_scale))
 
 
 class Probe(nn.Module):
@@ -102,8 +103,9 @@ def _log_loss(rows: Tensor, targets: Tensor, weights: Tensor, solution: Tensor) 
     return (F.cross_entropy(logits, targets, reduction="none") * weights).mean()
 
 
-def _soft_unit(vectors: Tensor) -> Tensor:
-    return vectors * (vectors.square().sum(-1, keepdim=True) + _SOFTNESS).rsqrt()
+def _soft_unit_factor(vectors: Tensor, scale: Tensor) -> Tensor:
+    lengths = scale * torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    return scale * (lengths.square() + _SOFTNESS).rsqrt()
 
 
 def _inverse_rms(values: Tensor) -> float:

@@ -3,7 +3,7 @@ import torch
 from torch_geometric.nn import GATConv, dense_mincut_pool
 
 from crckit import HierGAT, XceptionRegions
-from crckit.graph.layers import GraphAttention, mincut_loss
+from crckit.graph.layers import GraphAttention, elu, mincut_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -32,6 +32,14 @@ def test_attention_equals_torch_geometrics(concat):
     ours.bias.data.normal_()
 
     torch.testing.assert_close(ours(nodes), geometric_attention(ours, nodes))
+
+
+def test_the_quick_elu_is_torchs():
+    values = torch.linspace(-30, 30, 601, requires_grad=True)
+    ours, theirs = elu(values), torch.nn.functional.elu(values)
+
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), values) for y in (ours, theirs)))
 
 
 def test_the_pooling_losses_equal_torch_geometrics():
