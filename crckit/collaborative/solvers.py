@@ -70,12 +70,7 @@ class Solver(ABC):
         """Invert ``system + λI``, which ``is_damped`` if D⁻¹ went into it."""
         system = system.clone()
         system.diagonal().add_(self.alpha)
-        factor, failed = torch.linalg.cholesky_ex(system)
-        if failed and system.dtype == torch.float32:
-            raise _NeedsFloat64
-        if failed:
-            raise ValueError(f"alpha={self.alpha:g} is too small to solve with these samples.")
-        inverse = torch.cholesky_inverse(factor).mT  # symmetric; this way round it is contiguous
+        inverse = self._cholesky_inverse(system)
         if system.dtype == torch.float32:
             condition = _spectral_norm(inverse) * _spectral_norm(system)
             if is_damped:  # D's own condition; ‖Gₖₖ‖ is at most the class's weight
@@ -90,7 +85,17 @@ class Solver(ABC):
     def _damped_inverse(self, blocks: Tensor) -> Tensor:
         """λ(γ·block + λI)⁻¹ for a batch of square blocks."""
         identity = torch.eye(blocks.shape[1], dtype=torch.float64, device=blocks.device)
-        return torch.linalg.inv(self.gamma / self.alpha * blocks.double() + identity).to(blocks)
+        # Not `linalg.inv`: MKL's batched LU breaks on large blocks once a thread count is set.
+        system = self.gamma / self.alpha * blocks.double() + identity
+        return self._cholesky_inverse(system).to(blocks)
+
+    def _cholesky_inverse(self, system: Tensor) -> Tensor:
+        factor, failed = torch.linalg.cholesky_ex(system)
+        if not failed.any():
+            return torch.cholesky_inverse(factor).mT  # symmetric; this way round it is contiguous
+        if self.dtype == torch.float32:
+            raise _NeedsFloat64
+        raise ValueError(f"alpha={self.alpha:g} is too small to solve with these samples.")
 
     def _in_class_order(self, *parts: Tensor) -> ClassSums:
         return ClassSums(*(part[self.dictionary.places] for part in parts))

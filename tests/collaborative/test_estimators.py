@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.datasets import load_digits, make_blobs
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
@@ -280,3 +281,18 @@ def test_a_pickle_holds_the_samples_once():
 
     assert len(content) < 1.1 * X.nbytes
     np.testing.assert_allclose(pickle.loads(content).predict_proba(X), head.predict_proba(X))
+
+
+@pytest.mark.parametrize("n_features", [200, 600])
+def test_large_classes_solve_after_the_thread_count_has_been_set(n_features):
+    """MKL's batched LU then fails, or hangs, on blocks of more than about 150 rows."""
+    torch.set_num_threads(torch.get_num_threads())
+    X, y = formulas.classes([260] * 4, n_features)
+    X[y == 0] = np.repeat(X[y == 0][:4], 65, axis=0)  # the largest groups that are left out
+    expected = formulas.scores(
+        formulas.unit(X), y, formulas.unit(X[:9]), 0.1, "probabilistic", 1e-3
+    )
+
+    found = ProCRCClassifier(alpha=0.1).fit(X, y).decision_function(X[:9])
+
+    np.testing.assert_allclose(-found, expected, rtol=1e-3, atol=1e-5)
