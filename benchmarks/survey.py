@@ -15,7 +15,7 @@ import psutil
 from sklearn.pipeline import make_pipeline
 
 import crckit
-from benchmarks.photos import RESNET, sample
+from benchmarks.photos import RESNET
 from benchmarks.solvers import blobs
 from crckit.registry import OURS, create
 
@@ -53,7 +53,7 @@ def on_arrays(device: str) -> None:
 
 
 def on_photos(data: Path, device: str, folder: Path) -> None:
-    images, labels = sample(data / "train", 37, 20)
+    images, labels = crckit.load_images(data / "train")
     extractor = crckit.RegionFeatures(RESNET, device=device)
     measure(f"extract {len(images)} photos", lambda: extractor.transform(images).view("whole"))
     graph = make_pipeline(extractor, crckit.HierGATClassifier(fine_tune=False))
