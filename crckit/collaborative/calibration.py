@@ -6,7 +6,7 @@ from torch import Tensor
 from crckit.collaborative.rules import TINY
 
 TRANSFORMS = ("standard", "sqrt", "log")
-UNCALIBRATED = ("standard", 1.0)  # when no class has a second sample to test on
+_MIN_STANDARDISED_CLASSES = 4  # two scores always standardise to ±1, and three keep little more
 _MAX_NEWTON_STEPS = 30
 
 
@@ -27,8 +27,10 @@ def calibrate(
     ``weights`` sum to one. As in Platt scaling, the labels are smoothed by 1 / (n + 2), so that
     queries that are all right do not drive the temperature to zero.
     """
-    if not len(scores):
-        return UNCALIBRATED
+    if scores.shape[1] < _MIN_STANDARDISED_CLASSES:
+        transforms = tuple(name for name in transforms if name != "standard")
+    if not len(scores):  # no class has a second sample to test on
+        return transforms[0], 1.0
     # Each row's logits are differences already, so float32 keeps their digits.
     values = torch.stack([transformed(scores, name) for name in transforms]).float()
     own = values[:, torch.arange(len(targets)), targets]

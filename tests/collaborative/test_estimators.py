@@ -296,3 +296,15 @@ def test_large_classes_solve_after_the_thread_count_has_been_set(n_features):
     found = ProCRCClassifier(alpha=0.1).fit(X, y).decision_function(X[:9])
 
     np.testing.assert_allclose(-found, expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 20])
+@pytest.mark.parametrize(
+    "head", [CRCClassifier(), ProCRCClassifier(), ProCRCClassifier(robust=True)]
+)
+def test_between_two_classes_a_closer_call_is_less_sure(head, size):
+    X, y = formulas.classes([size, size], 40, spread=0.3)
+    first, second = X[y == 0].mean(0), X[y == 1].mean(0)
+    path = np.linspace(first, second, 8)
+
+    assert (np.diff(head.fit(X, y).decision_function(path)[1:-1]) > 0.01).all()
