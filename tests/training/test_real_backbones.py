@@ -49,5 +49,4 @@ def test_default_fine_tuning_is_at_least_as_good_as_the_probe(pets):
 
     model = tunes(extractor, HierGATClassifier(), *training)
 
-    # Rounding differs between processors, and one paired standard error here is a point.
-    assert model.score(*testing) >= probe.score(*testing) - 0.01
+    assert model.score(*testing) >= probe.score(*testing)
