@@ -32,6 +32,7 @@ from extractors.devices import (
 )
 from extractors.encoder import View
 from extractors.features import ImageFeatures
+from extractors.images import is_one_image
 
 _FLOATS = (np.float64, np.float32)
 
@@ -150,7 +151,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
 
     def _checked_array(self, X: Any, reset: bool) -> np.ndarray:
         first = next(iter(X), None) if isinstance(X, list | tuple | np.ndarray) else None
-        if isinstance(first, str) or hasattr(first, "__fspath__") or hasattr(first, "getpixel"):
+        if is_one_image(first):
             raise ValueError(
                 f"{type(self).__name__} takes features, not images. Put an extractor first: "
                 f"make_pipeline(RegionFeatures(), {type(self).__name__}())."

@@ -94,6 +94,11 @@ def as_images(X: object) -> list[ImageSource]:
     return images
 
 
+def is_one_image(value: object) -> bool:
+    """Whether ``value`` is a single path or PIL image."""
+    return isinstance(value, str | os.PathLike | Image.Image)
+
+
 def digest(image: ImageSource) -> str:
     """Hash an image's content, for use as a cache key.
 

@@ -151,9 +151,8 @@ def _score(
     evaluation = Evaluation(labels[test], head.classes_, _probabilities(head, testing))
     predicted = time.perf_counter()
     # Another package's probabilities may disagree with its predictions, as SVC's do.
-    is_right = (
-        evaluation.is_right if isinstance(head, Head) else head.predict(testing) == labels[test]
-    )
+    is_ours = isinstance(steps_of(head)[-1], Head)
+    is_right = evaluation.is_right if is_ours else head.predict(testing) == labels[test]
     has_probabilities = hasattr(head, "predict_proba")
     return {
         "accuracy": is_right.mean(),

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 
 from crckit.pipelines import input_of
 from extractors.features import ImageFeatures
+from extractors.images import is_one_image
 
 
 class Display(ABC):
@@ -66,7 +67,7 @@ def show_picture(ax: Axes, picture: Any, title: str, colour: str = "black") -> N
 
 def few_images(images: Any, most: int) -> Any:
     """Accept one picture or several, and refuse more than a figure can show."""
-    if isinstance(images, str) or hasattr(images, "__fspath__") or hasattr(images, "getpixel"):
+    if is_one_image(images):
         return [images]
     if len(images) > most:
         raise ValueError(f"This plot shows up to {most} images; got {len(images)}. Pass fewer.")

@@ -101,7 +101,8 @@ class Describer:
     def _tensor(self, values: Tensor) -> dict[str, Any]:
         values = values.detach().cpu().contiguous()
         name = tensor_name(values)
-        self.tensors[name] = values.clone()  # safetensors refuses views of one storage
+        if name not in self.tensors:
+            self.tensors[name] = values.clone()  # safetensors refuses views of one storage
         return self._node("tensor", name=name)
 
     def _backbone(self, backbone: Backbone) -> dict[str, Any]:
