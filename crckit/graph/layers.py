@@ -49,10 +49,11 @@ class GraphAttention(nn.Module):
     def forward(self, nodes: Tensor, keep_own: bool = False) -> Tensor:
         """Map (n, n_nodes, n_channels) to (n, n_nodes, width); ``keep_own`` adds each ``z_i``."""
         n_heads, head_dim, _ = self.score.shape
-        z = self.project(nodes).unflatten(2, (n_heads, head_dim)).transpose(1, 2)
-        # u·Wf = (Wᵀu)·f, which scores the narrow input instead of the wide projection.
-        directions = self.project.weight.view(n_heads, head_dim, -1).mT @ self.score
-        own, other = torch.einsum("nic,hcs->snhi", nodes, directions).to(self.score.dtype)
+        projected = self.project(nodes)
+        z = projected.unflatten(2, (n_heads, head_dim)).transpose(1, 2)
+        # One product for all heads, through a block-diagonal matrix, needs no copy of z.
+        halves = F.linear(projected, torch.block_diag(*self.score.mT)).to(self.score.dtype)
+        own, other = halves.unflatten(2, (n_heads, 2)).permute(3, 0, 2, 1)  # (n, n_heads, n_nodes)
         scores = F.leaky_relu(own[..., :, None] + other[..., None, :], NEGATIVE_SLOPE)
         attention = F.dropout(scores.softmax(-1), self.dropout, self.training)
         if keep_own:

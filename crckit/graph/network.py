@@ -1,6 +1,5 @@
 """The torch module of hierarchical graph attention: region vectors in, logits out."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,10 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from crckit.graph.conditioner import Conditioner
 from crckit.graph.layers import GatedReadout, GraphAttention, elu
-from crckit.training.probe import Normalizer, Probe
+from crckit.training.probe import Probe
 
-_ROOT_KNEE = 0.03  # of the mean feature: below it the root turns linear, so its slope is finite
+_INPUT_LENGTH = 7.0
+_NOISE = 0.04  # of that length, in every direction: the margin that training asks for
 
 
 class Trace(NamedTuple):
@@ -26,9 +27,9 @@ class Trace(NamedTuple):
 class HierGAT(nn.Module):
     """Attention within each layer of regions, MinCut pooling across them, and a gated read-out.
 
-    With ``architecture="paper"`` that is all. ``"refined"`` also normalises the regions, lets
-    each keep its own vector through the attention, averages where the paper sums, and takes the
-    mean of its logits and those of a linear probe on the last layer.
+    With ``architecture="paper"`` that is all. ``"refined"`` also conditions the regions, adds
+    noise to them in training, lets each keep its own vector through the attention, averages where
+    the paper sums, and takes the mean of its logits and those of a linear probe on the last layer.
 
     Parameters
     ----------
@@ -44,8 +45,6 @@ class HierGAT(nn.Module):
     >>> HierGAT(64, [4, 2], n_classes=5)(torch.rand(3, 6, 64)).shape
     torch.Size([3, 5])
     """
-
-    root_knee: Tensor
 
     def __init__(
         self,
@@ -72,20 +71,17 @@ class HierGAT(nn.Module):
         self.assign = nn.Linear(width, n_clusters)
         self.readout = GatedReadout(width, n_classes)
         if self.is_refined:
-            self.register_buffer("root_knee", torch.zeros(()))  # 0 leaves the features as they are
-            self.normalizer = Normalizer(n_channels)
+            self.conditioner = Conditioner(n_channels)
             self.probe = Probe(n_channels, n_classes)
             for parameter in self.readout.value.parameters():
                 nn.init.zeros_(parameter)
 
     @torch.no_grad()
     def initialize(self, regions: Tensor, targets: Tensor, weights: Tensor) -> None:
-        """Fit the refined model's normalisation and probe to frozen training regions."""
-        sample = regions[:: math.ceil(regions.numel() / 2**24)]
-        # A square root evens out rectified features, in which a few channels are far the largest.
-        self.root_knee.fill_(_ROOT_KNEE * sample.mean() if sample.min() >= 0 else 0)
-        self.normalizer.fit(self._root(sample))
-        self.probe.fit(self._summary(regions), targets, weights)
+        """Fit the refined model's conditioner and probe to frozen training regions."""
+        summaries = self._summary(regions)
+        self.conditioner.fit(regions, summaries, targets)
+        self.probe.fit(self.conditioner(summaries), targets, weights)
 
     def forward(self, regions: Tensor) -> Tensor:
         """Map (n, n_regions, n_channels) to (n, n_classes) logits."""
@@ -94,8 +90,11 @@ class HierGAT(nn.Module):
     def trace(self, regions: Tensor) -> Trace:
         inputs, members = regions, []
         if self.is_refined:
-            inputs = self.normalizer(self._root(regions), math.sqrt(regions.shape[2]))
-            members = [self.probe(self._summary(regions))]
+            inputs = self.conditioner(regions, _INPUT_LENGTH)
+            if self.training:  # one draw for all of an image's regions, or pooling would undo it
+                inputs = inputs.add(torch.randn_like(inputs[:, :1]), alpha=_NOISE * _INPUT_LENGTH)
+            with torch.autocast(regions.device.type, enabled=False):
+                members = [self.probe(self.conditioner(self._summary(regions)))]
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)
         nodes = elu(torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1))
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
@@ -113,8 +112,4 @@ class HierGAT(nn.Module):
         return assignment / assignment.shape[1] if self.is_refined else assignment
 
     def _summary(self, regions: Tensor) -> Tensor:
-        return self._root(regions[:, -self.layer_sizes[-1] :].mean(1))
-
-    def _root(self, values: Tensor) -> Tensor:
-        is_on = (self.root_knee > 0).to(values.dtype)  # arithmetic, since a branch would wait
-        return values * values.abs().mul_(is_on).add_(self.root_knee + (1 - is_on)).rsqrt_()
+        return regions[:, -self.layer_sizes[-1] :].mean(1)

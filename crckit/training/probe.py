@@ -32,13 +32,23 @@ class Normalizer(nn.Module):
         self.register_buffer("centred_scale", torch.ones(()))
 
     def fit(self, vectors: Tensor) -> None:
-        self.scale.fill_(_inverse_rms(vectors))
-        unit = (vectors * _soft_unit_factor(vectors, self.scale)).flatten(0, -2)
-        self.centre.copy_(unit.mean(0))
-        self.centred_scale.fill_(_inverse_rms(unit - self.centre))
+        self.fit_centre(vectors)
+        self.fit_length(self.centred(vectors))
 
-    def forward(self, vectors: Tensor, length: float = 1.0) -> Tensor:
-        centred = torch.addcmul(-self.centre, vectors, _soft_unit_factor(vectors, self.scale))
+    def fit_centre(self, vectors: Tensor) -> None:
+        self.scale.fill_(_inverse_rms(vectors))
+        self.centre.copy_((vectors * _soft_unit_factor(vectors, self.scale)).flatten(0, -2).mean(0))
+
+    def fit_length(self, centred: Tensor) -> None:
+        self.centred_scale.fill_(_inverse_rms(centred))
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return self.scaled(self.centred(vectors))
+
+    def centred(self, vectors: Tensor) -> Tensor:
+        return torch.addcmul(-self.centre, vectors, _soft_unit_factor(vectors, self.scale))
+
+    def scaled(self, centred: Tensor, length: float = 1.0) -> Tensor:
         return centred * (length * _soft_unit_factor(centred, self.centred_scale))
 
 

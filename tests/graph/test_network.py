@@ -3,6 +3,7 @@ import torch
 from torch_geometric.nn import GATConv, dense_mincut_pool
 
 from crckit import HierGAT, XceptionRegions
+from crckit.graph.conditioner import Conditioner
 from crckit.graph.layers import GraphAttention, elu, mincut_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -80,3 +81,25 @@ def test_the_regions_votes_add_up_to_the_graphs_logits(architecture):
     expected = model.trace(regions).members[0]
 
     torch.testing.assert_close(model.region_votes(regions).sum(1), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_conditioner_damps_what_varies_within_a_class():
+    targets = torch.arange(400) % 2
+    vectors = torch.randn(400, 50) * torch.tensor([1.0, 8.0, *[1.0] * 48])
+    vectors[:, 0] += 16 * targets - 8  # as wide as the second feature, but it tells the class
+    conditioner = Conditioner(50)
+
+    conditioner.fit(vectors[:, None], vectors, targets)
+
+    telling, nuisance = conditioner(vectors).std(0)[:2]
+    assert nuisance < 0.5 * telling
+
+
+def test_the_conditioner_takes_classes_of_one_sample():
+    regions, conditioner = torch.rand(3, 2, 200), Conditioner(200)
+
+    conditioner.fit(regions, regions.mean(1), torch.arange(3))
+
+    torch.testing.assert_close(
+        conditioner(regions).norm(dim=2), torch.ones(3, 2), atol=0.05, rtol=0
+    )
