@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+# Temporaries up to this size stay in the processor's cache, and need no fresh pages of memory.
+CACHED_VALUES = 2**21
 _MIN_CONVOLVED_SIDE = 64
 _MIN_CONVOLVED_PRODUCTS = 2**26
-_GRAM_BLOCK = 512
+_LEAST_GRAM_BLOCK, _GRAM_BLOCKS = 256, 8
 
 
 def inner(left: Tensor, right: Tensor) -> Tensor:
@@ -25,15 +27,17 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
     return output.permute(0, 2, 3, 1).reshape(n_left, n_right)
 
 
-def gram(rows: Tensor) -> Tensor:
-    """Give ``rows @ rows.T``, computing only one triangle of blocks."""
+def gram(rows: Tensor, others: Tensor | None = None) -> Tensor:
+    """Give ``rows @ rows.T``, or a symmetric ``rows @ others.T``, from one triangle of blocks."""
     rows = rows.contiguous()
-    if len(rows) < 2 * _GRAM_BLOCK:
-        return inner(rows, rows)
+    others = rows if others is None else others.contiguous()
+    size = max(_LEAST_GRAM_BLOCK, len(rows) // _GRAM_BLOCKS)
+    if len(rows) < 2 * size:
+        return inner(rows, others)
     result = rows.new_empty(len(rows), len(rows))
-    for start in range(0, len(rows), _GRAM_BLOCK):
-        stop = start + _GRAM_BLOCK
-        block = inner(rows[start:], rows[start:stop])
+    for start in range(0, len(rows), size):
+        stop = start + size
+        block = inner(rows[start:], others[start:stop])
         result[start:, start:stop] = block
-        result[start:stop, stop:] = block[_GRAM_BLOCK:].T
+        result[start:stop, stop:] = block[size:].T
     return result

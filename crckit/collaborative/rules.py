@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from crckit.collaborative.products import CACHED_VALUES
 from crckit.collaborative.solvers import ClassSums, Solver
 
 TINY = 1e-30  # scores and code norms stay above it, so that ratios and logarithms are finite
 ROBUST_STEPS = 10
 ROBUST_FLOOR = 1e-4  # ε: the least residual that a feature is weighted by
-_CHUNK_VALUES = 2**21  # small enough for the sums to run in the processor's cache
 _MIN_CHUNK, _MAX_CHUNK_VALUES = 512, 2**25
 
 
@@ -16,20 +16,25 @@ def class_scores(
     solver: Solver, queries: Tensor, rules: tuple[str, ...], left_out: Tensor | None = None
 ) -> Tensor:
     """Score the classes under each of ``rules``: (n_rules, n_queries, n_classes), in float64."""
-    size = min(_MIN_CHUNK, _MAX_CHUNK_VALUES // solver.values_per_query)
-    size = max(1, size, _CHUNK_VALUES // solver.values_per_query)
-    pieces = []
+    size, pieces = chunk_size(solver), []
     for start in range(0, len(queries), size):
         rows = slice(start, start + size)
         chunk = queries[rows].to(solver.dtype)
         sums = solver.sums(chunk, None if left_out is None else left_out[rows])
         sums = ClassSums(*(part.double() for part in sums))
         lengths = solver.dictionary.self_similarities(chunk.double())
-        pieces.append(torch.stack([_score(rule, sums, lengths, solver).T for rule in rules]))
+        pieces.append(torch.stack([rule_scores(rule, sums, lengths, solver).T for rule in rules]))
     return torch.cat(pieces, dim=1).clamp(min=TINY)
 
 
-def _score(rule: str, sums: ClassSums, lengths: Tensor, solver: Solver) -> Tensor:
+def chunk_size(solver: Solver) -> int:
+    """How many queries to score at once."""
+    size = min(_MIN_CHUNK, _MAX_CHUNK_VALUES // solver.values_per_query)
+    return max(1, size, CACHED_VALUES // solver.values_per_query)
+
+
+def rule_scores(rule: str, sums: ClassSums, lengths: Tensor, solver: Solver) -> Tensor:
+    """Give the (n_classes, n_queries) scores of queries with these squared ``lengths``."""
     match, energy, code_norm = sums
     if rule == "probabilistic":  # ProCRC's ‖ŷ − ŷₖ‖²; class k's own equations give ŷ·ŷₖ
         agreement = (match - solver.gamma * energy - solver.alpha * code_norm) / solver.coupling
@@ -57,7 +62,7 @@ def robust_queries(queries: Tensor, stiffness: Tensor) -> Tensor:
     step's code is the plain code of ``ŷ + u``.
     """
     pieces = []
-    for chunk in queries.double().split(max(1, _CHUNK_VALUES // stiffness.numel())):
+    for chunk in queries.double().split(max(1, CACHED_VALUES // stiffness.numel())):
         slack = torch.ones_like(chunk)
         for _ in range(1 + ROBUST_STEPS):
             factor = torch.linalg.cholesky(stiffness + slack.diag_embed())

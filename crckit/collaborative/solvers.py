@@ -10,13 +10,14 @@ gives ``a = Z W y`` and ``P = D⁻¹ − c Z W Zᵀ``, so no N×N matrix is need
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from crckit.collaborative.dictionary import Dictionary
-from crckit.collaborative.products import inner
+from crckit.collaborative.products import CACHED_VALUES, gram, inner
 from extractors.devices import free_memory
 
 _MAX_FLOAT32_CONDITION = 1e5  # past it, float32 would change labels
@@ -90,15 +91,12 @@ class Solver(ABC):
         return self._cholesky_inverse(system).to(blocks)
 
     def _cholesky_inverse(self, system: Tensor) -> Tensor:
-        factor, failed = torch.linalg.cholesky_ex(system)
+        factor, failed = torch.linalg.cholesky_ex(system.mT)  # as LAPACK lays it out
         if not failed.any():
             return torch.cholesky_inverse(factor).mT  # symmetric; this way round it is contiguous
         if self.dtype == torch.float32:
             raise _NeedsFloat64
         raise ValueError(f"alpha={self.alpha:g} is too small to solve with these samples.")
-
-    def _in_class_order(self, *parts: Tensor) -> ClassSums:
-        return ClassSums(*(part[self.dictionary.places] for part in parts))
 
 
 class CodeSolver(Solver):
@@ -119,14 +117,20 @@ class CodeSolver(Solver):
             codes = self._codes_from(queries, similarities)
         else:
             codes = self.codes_without(queries, left_out)
-        by_class = self.dictionary.by_class
-        parts = [
-            [(a * values).sum(1) for values in (k, grams @ a, a)]
-            for a, k, grams in zip(
-                by_class(codes), by_class(similarities), self.class_grams, strict=True
-            )
-        ]
-        return self._in_class_order(*map(torch.cat, zip(*parts, strict=True)))
+        return ClassSums(self.matches(codes, similarities), *self.code_sums(codes))
+
+    def matches(self, codes: Tensor, similarities: Tensor) -> Tensor:
+        return self._class_dots(codes, self.dictionary.by_class(similarities))
+
+    def code_sums(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the two of :class:`ClassSums` that need no more than the codes."""
+        blocks = self.dictionary.by_class(codes)
+        mixed = (grams @ a for grams, a in zip(self.class_grams, blocks, strict=True))
+        return self._class_dots(codes, mixed), self._class_dots(codes, blocks)
+
+    def _class_dots(self, codes: Tensor, blocks: Iterable[Tensor]) -> Tensor:
+        pairs = zip(self.dictionary.by_class(codes), blocks, strict=True)
+        return torch.cat([(a * block).sum(1) for a, block in pairs])[self.dictionary.places]
 
     def _codes_from(self, queries: Tensor, similarities: Tensor) -> Tensor:
         return self.codes(queries)
@@ -169,8 +173,7 @@ class FeatureSolver(CodeSolver):
             damping = [self._damped_inverse(block) for block in grams]
             pairs = zip(damping, dictionary.by_class(atoms), strict=True)
             damped = torch.cat([(factor @ block).flatten(0, 1) for factor, block in pairs])
-            system = self.coupling * inner(atoms.T, damped.T)
-            system = (system + system.T) / 2
+            system = gram(atoms.T, damped.T).mul_(self.coupling)
         else:
             damping, damped, system = [], atoms, dictionary.scatter(dtype)
         self.projector = inner(damped, self._invert(system, is_damped=True))  # Z W
@@ -212,14 +215,14 @@ class ScatterSolver(Solver):
         scatters = self.dictionary.class_scatters(dtype)
         self.damping = self._damped_inverse(scatters) if self.gamma else None
         shares = scatters if self.damping is None else scatters @ self.damping  # λXₖᵀZₖ
-        system = self.coupling * shares.sum(0, dtype=torch.float64).to(dtype)
+        system = self.coupling * shares.sum(0)
         inverse = self._invert((system + system.T) / 2, is_damped=True)
         self.inverse = inverse.double()  # W/λ
         self.rebuilders = inner(shares.flatten(0, 1), inverse)  # XₖᵀZₖW, stacked
 
     @property
     def values_per_query(self) -> int:
-        return len(self.rebuilders)
+        return min(len(self.rebuilders), 8 * self.rebuilders.shape[1])  # a few classes at a time
 
     def codes(self, queries: Tensor) -> Tensor:
         pulls = self.inverse @ queries.double().T
@@ -239,16 +242,23 @@ class ScatterSolver(Solver):
             place = self.dictionary.places[self.dictionary.targets[left_out[:, 0]]]
             own_share = self._left_out_share(drivers, left_out, place)
             drivers = drivers + self.coupling * own_share
-        rebuilt = inner(drivers.to(self.dtype), self.rebuilders)
-        rebuilt = rebuilt.unflatten(1, (self.dictionary.n_classes, -1))  # (q, n_classes, d)
-        if left_out is not None:
-            own = torch.arange(len(place), device=place.device), place
-            rebuilt = rebuilt.index_put(own, -own_share.to(self.dtype), accumulate=True)
         pulls = (drivers @ self.inverse).to(self.dtype)
-        match, pull = (torch.stack([queries, pulls], dim=1) @ rebuilt.mT).permute(1, 2, 0)
-        energy = torch.linalg.vector_norm(rebuilt, dim=2).square().T
+        drivers, factors = drivers.to(self.dtype), torch.stack([queries, pulls], dim=1)
+        width, step = queries.shape[1], max(1, CACHED_VALUES // queries.numel())
+        pieces = []
+        for first in range(0, self.dictionary.n_classes, step):
+            rebuilders = self.rebuilders[first * width : (first + step) * width]
+            rebuilt = inner(drivers, rebuilders).unflatten(1, (-1, width))  # (q, step, d)
+            if left_out is not None:
+                (rows,) = torch.where((first <= place) & (place < first + step))
+                own = rows, place[rows] - first
+                rebuilt = rebuilt.index_put(own, -own_share[rows].to(self.dtype), accumulate=True)
+            energies = torch.linalg.vector_norm(rebuilt, dim=2).square()
+            pieces.append(torch.cat([factors @ rebuilt.mT, energies[:, None]], dim=1))
+        match, pull, energy = torch.cat(pieces, dim=2).permute(1, 2, 0)
         # Class k's own equations, (γGₖₖ + λI)aₖ = XₖWy, give the norm of its code.
-        return self._in_class_order(match, energy, pull - self.gamma / self.alpha * energy)
+        code_norm = pull - self.gamma / self.alpha * energy
+        return ClassSums(*(part[self.dictionary.places] for part in (match, energy, code_norm)))
 
     def _left_out_share(self, queries: Tensor, left_out: Tensor, place: Tensor) -> Tensor:
         """Z[S]ᵀ P[S, S]⁻¹ a[S]: what leaves the own class, and is offered to all of them."""

@@ -67,3 +67,15 @@ def test_fast_products_equal_the_plain_ones():
 
     torch.testing.assert_close(inner(left, right.T), left @ right, atol=1e-3, rtol=0)
     torch.testing.assert_close(gram(left), left @ left.T, atol=1e-3, rtol=0)
+    weighted = left * right[:, 0]
+    torch.testing.assert_close(gram(left, weighted), left @ weighted.T, atol=1e-3, rtol=0)
+
+
+def test_scatters_give_the_same_scores_a_class_at_a_time(monkeypatch):
+    X, _, dictionary = sorted_problem([7, 3, 5], 4, seed=0)
+    solver, left_out = ScatterSolver(dictionary, 0.01, 0.05), torch.arange(15)[:, None]
+    expected = class_scores(solver, torch.tensor(X), RULES, left_out)
+
+    monkeypatch.setattr("crckit.collaborative.solvers.CACHED_VALUES", 1)
+
+    torch.testing.assert_close(class_scores(solver, torch.tensor(X), RULES, left_out), expected)
