@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import multiprocessing
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from torch import nn
 Device: TypeAlias = str | torch.device
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
+_GPU_NAME = re.compile(r"cuda(?::(0|[1-9][0-9]*))?")
 _PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _placed_copies: WeakKeyDictionary[nn.Module, dict] = WeakKeyDictionary()
 
@@ -33,24 +35,27 @@ def resolve_device(device: Device) -> torch.device:
             return torch.device("cuda", claim_worker_slot()[0] % torch.cuda.device_count())
     if name == "cpu":
         return torch.device("cpu")
-    kind, _, index = name.partition(":")
-    if kind != "cuda" or not (index or "0").isdigit():
+    if not _GPU_NAME.fullmatch(name):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}.")
-    if int(index or 0) >= torch.cuda.device_count():
+    if _is_missing_gpu(name):
         raise ValueError(
             f"device={name!r} was asked for, but torch sees {torch.cuda.device_count()} CUDA "
             "devices. Use device='auto' or device='cpu'."
         )
-    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
 
 
 def device_after_loading(device: Device) -> Device:
     """Keep a fitted model's ``device``, unless it names a GPU that this machine lacks."""
-    kind, _, index = str(device).partition(":")
-    if kind != "cuda" or int(index or 0) < torch.cuda.device_count():
+    if not _is_missing_gpu(str(device)):
         return device
     warnings.warn(f"This machine has no {device} device; using device='auto'.", stacklevel=3)
     return "auto"
+
+
+def _is_missing_gpu(name: str) -> bool:
+    found = _GPU_NAME.fullmatch(name)
+    return found is not None and int(found[1] or 0) >= torch.cuda.device_count()
 
 
 @functools.cache

@@ -107,7 +107,8 @@ class ImageFeatures(NDArrayOperatorsMixin):
                     )
                 whole_store.put(keys[row], whole)
                 cell_store.put(keys[row], cells)
-                fill(row, whole, cells)
+                with single_threaded():
+                    fill(row, whole, cells)
                 bar.update()
         return result
 

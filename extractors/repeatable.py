@@ -42,6 +42,9 @@ def single_threaded() -> Iterator[None]:
     joblib changes that number with ``n_jobs``.
     """
     n_threads = torch.get_num_threads()
+    if n_threads == 1:
+        yield
+        return
     torch.set_num_threads(1)
     try:
         yield

@@ -2,11 +2,12 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import StandardScaler
 
-from crckit import ImageFeatures
+from crckit import GlobalFeatures, ImageFeatures
 from tests import tiny
 
 
@@ -69,3 +70,26 @@ def test_an_images_features_do_not_depend_on_its_neighbours(photos, precision):
 
     np.testing.assert_array_equal(extractor.transform(photos[0][::-1]), together[::-1])
     np.testing.assert_array_equal(extractor.transform(photos[0][7:8]), together[7:8])
+
+
+class Watcher(torch.nn.Module):
+    """Gives the size of its batch if it is ``swayed`` by it, as some kernels' rounding is."""
+
+    sizes = []  # noqa: RUF012 (shared with the extractor's copies)
+
+    def __init__(self, swayed):
+        super().__init__()
+        self.swayed = swayed
+
+    def forward(self, images):
+        self.sizes.append(len(images))
+        return images[:, :, 0, 0] + self.swayed * len(images)
+
+
+@pytest.mark.parametrize(("swayed", "expected"), [(False, 1), (True, 4)])
+def test_a_lone_image_skips_the_padding_only_where_that_changes_nothing(photos, swayed, expected):
+    extractor = GlobalFeatures(Watcher(swayed), image_size=16, device="cpu", cache=None).fit()
+    together = np.asarray(extractor.transform(photos[0]))
+
+    np.testing.assert_array_equal(extractor.transform(photos[0][:1]), together[:1])
+    assert Watcher.sizes[-1] == expected
