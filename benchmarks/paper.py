@@ -16,12 +16,12 @@ from torch_geometric.nn import GATConv, dense_mincut_pool
 
 import crckit
 from benchmarks import peers
-from benchmarks.photos import XCEPTION, sample
-from benchmarks.timing import Run, report, timed
+from benchmarks.photos import CALLS, XCEPTION, sample
+from benchmarks.timing import Run, report, share_of_limit, timed
+from crckit.training.replay import ReplayedStep
 from extractors.decoding import preview
+from extractors.devices import autocast
 from extractors.regions import GRID, make_layout
-
-_CALLS = 20
 
 
 class LiteralModel(nn.Module):
@@ -70,6 +70,21 @@ def train(make: Any, photos: Any, batch_size: int, epochs: int, device: str, tun
     return model.eval()
 
 
+def bare_seconds(batch_size: int, device: str, training: bool) -> float:
+    """Time the backbone alone, in bfloat16, on a batch that is already on the device."""
+    network = peers.timm_model(XCEPTION).eval().to(device, memory_format=torch.channels_last)
+    images = torch.rand(batch_size, 224, 224, 3, device=device).permute(0, 3, 1, 2)
+
+    def step() -> None:
+        with torch.set_grad_enabled(training), autocast(images.device, torch.bfloat16):
+            total = network(images).sum()
+        if training:
+            torch.autograd.grad(total, list(network.parameters()))
+
+    call = ReplayedStep(step, images.device) if images.is_cuda else step
+    return timed(call, CALLS).seconds
+
+
 def run(data: Path, device: str, n_classes: int = 37, per_class: int = 20, epochs: int = 8) -> None:
     photos = sample(data / "train", n_classes, per_class)
     for batch_size in (8, 32):
@@ -80,7 +95,9 @@ def run(data: Path, device: str, n_classes: int = 37, per_class: int = 20, epoch
         literal = timed(partial(loop, partial(LiteralModel, n_classes), tuned=False))
         linear = timed(partial(loop, partial(peers.timm_model, XCEPTION, n_classes), tuned=True))
         work = f"Fine-tuning Xception and the graph head, batch {batch_size}"
-        rate = f"{epochs * len(photos[0]) / ours.seconds:.0f} images/s"
+        rate = f"{epochs * len(photos[0]) / ours.seconds:.0f} images/s; "
+        n_steps = epochs * len(photos[0]) / batch_size
+        rate += share_of_limit(n_steps * bare_seconds(batch_size, device, training=True), ours)
         report(work, "the literal model", literal, ours, rate)
         report(work, "timm, linear head, bfloat16", linear, ours, rate)
 
@@ -93,6 +110,7 @@ def run(data: Path, device: str, n_classes: int = 37, per_class: int = 20, epoch
         return literal.result(transform(picture)[None].to(device)).softmax(1).cpu()
 
     calls: list[Run] = [
-        timed(f, _CALLS) for f in (literal_call, lambda: model.predict_proba([picture]))
+        timed(f, CALLS) for f in (literal_call, lambda: model.predict_proba([picture]))
     ]
-    report("One decoded image to probabilities", "the literal model", calls[0], calls[1], "")
+    limit = share_of_limit(bare_seconds(1, device, training=False), calls[1])
+    report("One decoded image to probabilities", "the literal model", calls[0], calls[1], limit)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
@@ -12,11 +13,12 @@ import crckit
 from benchmarks import peers
 from benchmarks.timing import Run, report, timed
 from crckit.labels import pick_evenly
+from extractors.decoding import preview
 from extractors.devices import resolve_device, resolve_precision
 from extractors.transformers import DEFAULT_BACKBONE
 
 XCEPTION, RESNET = "legacy_xception", "resnet18.a1_in1k"
-EPOCHS = 4
+EPOCHS, CALLS = 4, 20
 
 
 def sample(folder: Path, n_classes: int, per_class: int) -> tuple[np.ndarray, np.ndarray]:
@@ -41,6 +43,23 @@ def features(data: Path, device: str) -> None:
             baseline = "timm, bfloat16, channels last" if tuned else "timm"
             rate = f"{len(images) / ours.seconds:.0f} images/s"
             report(f"Features, {name}", baseline, theirs, ours, rate)
+
+
+def latency(data: Path, device: str) -> None:
+    """Time one decoded photo to probabilities, by a model that is already loaded and warm."""
+    images, targets = sample(data / "train", 4, 2)
+    picture, transform = preview(Path(images[0]), 256), peers.Photos([]).transform
+    for name in (XCEPTION, DEFAULT_BACKBONE):
+        network = peers.timm_model(name, 4).eval().to(device)
+        head = crckit.LinearHeadClassifier(fine_tune=False)
+        model = make_pipeline(extractor(name, device, cache=None), head).fit(images, targets)
+
+        @torch.inference_mode()
+        def call(network: Any = network) -> torch.Tensor:
+            return network(transform(picture)[None].to(device)).softmax(1).cpu()
+
+        theirs, ours = (timed(f, CALLS) for f in (call, partial(model.predict_proba, [picture])))
+        report(f"One photo to probabilities, {name}", "timm", theirs, ours, "")
 
 
 def tuning(data: Path, device: str) -> None:

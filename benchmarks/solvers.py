@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.preprocessing import normalize
 
 import crckit
-from benchmarks.timing import report, timed
+from benchmarks.photos import RESNET
+from benchmarks.timing import matrix_rate, report, share_of_limit, timed
 
 ALPHA, GAMMA = 0.1, 1e-3
 SHAPES = [(2040, 6149, 768, 102), (6000, 5794, 768, 200), (6000, 5794, 4096, 200)]
@@ -80,6 +82,19 @@ def blobs(n_rows: int, n_queries: int, width: int, n_classes: int) -> tuple[np.n
     return X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:]
 
 
+def photo_features(data: Path, device: str) -> tuple[np.ndarray, ...]:
+    extractor, parts = crckit.GlobalFeatures(RESNET, device=device), []
+    for images, labels in (crckit.load_images(data / part) for part in ("train", "test")):
+        parts += [np.array(extractor.transform(images)), np.unique(labels, return_inverse=True)[1]]
+    return tuple(parts)
+
+
+def least_operations(X: np.ndarray, queries: np.ndarray, head: Any) -> int:
+    """Count the operations of the scatter, and of each query's code."""
+    width = X.shape[1] // sum(getattr(head, "layer_sizes", [1]))
+    return X.size * (width + 2 * len(queries))
+
+
 def race(name: str, head: Any, data: tuple[np.ndarray, ...]) -> None:
     X, y, queries, truth = data
     baselines: dict[str, Any] = {"LogisticRegressionCV": logistic_labels}
@@ -89,22 +104,18 @@ def race(name: str, head: Any, data: tuple[np.ndarray, ...]) -> None:
             "NumPy, with the shortcut": partial(numpy_labels, head=head, shortcut=True),
         }
     ours = timed(lambda: head.fit(X, y).predict(queries), REPEATS)
+    limit = share_of_limit(least_operations(X, queries, head) / matrix_rate(head.device), ours)
     for title, baseline in baselines.items():
         theirs = timed(partial(baseline, X, y, queries), REPEATS)
         accuracy = " and ".join(f"{np.mean(run.result == truth):.1%}" for run in (theirs, ours))
-        report(
-            name,
-            title,
-            theirs,
-            ours,
-            f"{accuracy}; {np.mean(theirs.result == ours.result):.2%} same",
-        )
+        same = np.mean(theirs.result == ours.result)
+        report(name, title, theirs, ours, f"{accuracy}; {same:.2%} same; {limit}")
 
 
-def run(device: str) -> None:
+def run(folder: Path, device: str) -> None:
     fixed: dict[str, Any] = {"alpha": ALPHA, "device": device}
-    for shape in [*SHAPES, TALL]:
-        data = blobs(*shape)
+    for shape in ["on the photos' features", *SHAPES, TALL]:
+        data = blobs(*shape) if isinstance(shape, tuple) else photo_features(folder, device)
         race(f"CRC {shape}", crckit.CRCClassifier(rule="residual", **fixed), data)
         if shape != TALL:
             race(f"ProCRC {shape}", crckit.ProCRCClassifier(gamma=GAMMA, **fixed), data)

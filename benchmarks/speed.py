@@ -14,8 +14,9 @@ import torch
 from benchmarks import paper, photos, solvers, survey
 
 PARTS = {
-    "solvers": lambda data, device: solvers.run(device),
+    "solvers": solvers.run,
     "features": photos.features,
+    "latency": photos.latency,
     "tuning": photos.tuning,
     "metric": photos.metric_epoch,
     "sweep": photos.sweep,

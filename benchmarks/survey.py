@@ -6,11 +6,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
 import psutil
 from sklearn.pipeline import make_pipeline
 
@@ -20,13 +23,21 @@ from benchmarks.solvers import blobs
 from crckit.registry import OURS, create
 
 
+def memory_in_use() -> int:
+    """Bytes that this process and its commands hold."""
+    process = psutil.Process()
+    total = process.memory_info().rss
+    with suppress(psutil.NoSuchProcess):
+        total += sum(child.memory_info().rss for child in process.children())
+    return total
+
+
 def measure(name: str, work: Callable[[], Any]) -> None:
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
+    done, sizes = threading.Event(), [memory_in_use()]
 
     def watch() -> None:
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
+        while not done.wait(0.05):
+            sizes.append(memory_in_use())
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
@@ -52,23 +63,25 @@ def on_arrays(device: str) -> None:
     measure("crc: fit 500,000 × 384", partial(crckit.CRCClassifier(device=device).fit, X, y))
 
 
-def on_photos(data: Path, device: str, folder: Path) -> None:
-    images, labels = crckit.load_images(data / "train")
-    extractor = crckit.RegionFeatures(RESNET, device=device)
-    measure(f"extract {len(images)} photos", lambda: extractor.transform(images).view("whole"))
+def on_photos(images: np.ndarray, labels: np.ndarray, device: str, folder: Path) -> None:
+    extractor = crckit.RegionFeatures(RESNET, device=device, cache=folder)
+    measure(f"extract {len(images):,} photos", lambda: extractor.transform(images).view("whole"))
     graph = make_pipeline(extractor, crckit.HierGATClassifier(fine_tune=False))
     crc, file = make_pipeline(extractor, crckit.CRCClassifier()), folder / "model.crckit"
+    tables: list[pd.DataFrame] = []
     works: dict[str, Callable[[], Any]] = {
         "hiergat: fit, cached": lambda: graph.fit(images, labels),
         "pcrc: fit, cached": lambda: crckit.PCRCClassifier().fit(
             extractor.transform(images), labels
         ),
         "crc: fit, cached": lambda: crc.fit(images, labels),
-        "compare 3 heads": lambda: crckit.compare(
-            ["crc", "procrc", "linear"], images, labels, extractor=extractor
+        "compare 3 heads": lambda: tables.append(
+            crckit.compare(["crc", "procrc", "linear"], images, labels, extractor=extractor)
         ),
         "save": lambda: crckit.save(graph, file),
         "load": lambda: crckit.load(file),
+        "SweepDisplay": lambda: crckit.SweepDisplay.from_comparison(tables[0]),
+        "TrainingCurveDisplay": lambda: crckit.TrainingCurveDisplay.from_estimator(graph),
         "RegionsDisplay": lambda: crckit.RegionsDisplay.from_estimator(graph, images[0]),
         "EvidenceDisplay": lambda: crckit.EvidenceDisplay.from_estimator(graph, images[:8]),
         "ClusterDisplay": lambda: crckit.ClusterDisplay.from_estimator(graph, images, labels),
@@ -79,13 +92,21 @@ def on_photos(data: Path, device: str, folder: Path) -> None:
     for name, work in works.items():
         measure(name, work)
         plt.close("all")
-    commands = {
+
+
+def on_the_command_line(images: np.ndarray, labels: np.ndarray, folder: Path) -> None:
+    table, file = folder / "photos.csv", folder / "crc.crckit"
+    pd.DataFrame({"path": images, "label": labels}).to_csv(table, index=False)
+    model = ["--head", "crc", "--backbone", RESNET, "--cache", folder]
+    commands: dict[str, list[Any]] = {
         "crckit --help": ["--help"],
+        "crckit fit, cached": ["fit", table, "-o", file, *model],
+        "crckit compare, cached": ["compare", table, *model],
         "crckit predict, one photo": ["predict", file, images[0]],
-        "crckit evaluate --report": [
+        "crckit evaluate --report, cached": [
             "evaluate",
             file,
-            data / "test",
+            table,
             "--report",
             folder / "r.html",
         ],
@@ -96,7 +117,11 @@ def on_photos(data: Path, device: str, folder: Path) -> None:
 
 
 def run(data: Path, device: str) -> None:
-    print("\n| Entry | Time | Rise in this process's memory |\n|---|---|---|")
+    print("\n| Entry | Time | Rise in memory |\n|---|---|---|")
     on_arrays(device)
-    with tempfile.TemporaryDirectory() as folder:
-        on_photos(data, device, Path(folder))
+    parts = [crckit.load_images(data / part) for part in ("train", "test")]
+    images, labels = map(np.concatenate, zip(*parts, strict=True))
+    for step in (10, 1):
+        with tempfile.TemporaryDirectory() as folder:
+            on_photos(images[::step], labels[::step], device, Path(folder))
+            on_the_command_line(images[::step], labels[::step], Path(folder))

@@ -1,5 +1,6 @@
 """Time a piece of work, and print it beside its baseline."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import crckit
+from crckit.collaborative.products import inner
 
 _SLOW_SECONDS = 5
 
@@ -29,6 +31,17 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> Run:
         if runs[-1].seconds > _SLOW_SECONDS:
             break
     return min(runs, key=lambda run: run.seconds)
+
+
+@functools.cache
+def matrix_rate(device: str, side: int = 4096) -> float:
+    """Measure the floating-point operations a second of the quickest float32 product."""
+    matrix = torch.rand(side // 2, side, device=device)
+    return side**3 / 2 / timed(lambda: inner(matrix, matrix), 5).seconds
+
+
+def share_of_limit(least_seconds: float, ours: Run) -> str:
+    return f"limit {least_seconds:.3g} s, reached {least_seconds / ours.seconds:.0%}"
 
 
 def report(work: str, baseline: str, theirs: Run, ours: Run, check: str) -> None:
