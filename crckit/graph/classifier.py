@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor
 
 from crckit.checks import check_count, check_number, check_option
-from crckit.graph.layers import mincut_loss
 from crckit.graph.network import HierGAT, Trace
+from crckit.graph.objective import GraphObjective, automatic_anchor
 from crckit.training.head import TrainableHead
-from crckit.training.objective import Objective
 from extractors.devices import placed
 from extractors.encoder import View
 
@@ -27,18 +25,6 @@ _PAPER: dict[str, Any] = {
     "max_epochs": 200,
     "flip": False,
 }
-
-
-class GraphObjective(Objective):
-    """Each member's own cross-entropy, so that neither leans on the other, plus MinCut's losses."""
-
-    module: HierGAT
-
-    def forward(self, features: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
-        trace = self.module.trace(features)
-        losses = [self.cross_entropy(logits, targets) for logits in trace.members]
-        with torch.autocast(features.device.type, enabled=False):
-            return sum(losses, mincut_loss(trace.assignment, self.module.layer_sizes))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -59,9 +45,18 @@ class HierGATClassifier(TrainableHead):
     attention_dropout : float, default=0.2
     architecture : "refined" or "paper", default="refined"
         The paper's model loses to a linear probe; :class:`HierGAT` says what the refined one adds.
+    anchor : float or "auto", default="auto"
+        How strongly fine-tuning holds an image's features to its frozen ones; 0 lets them go.
+        ``"auto"`` is up to 4 when the frozen features are good and photos are few, and 0 for the
+        paper's architecture.
     layer_sizes : sequence of int or None, default=None
         How many consecutive regions each layer has. None follows the extractor; a plain array is
         then one region.
+
+    Attributes
+    ----------
+    anchor_ : float
+        0 if the backbone was frozen.
 
     Examples
     --------
@@ -80,6 +75,7 @@ class HierGATClassifier(TrainableHead):
     aggregation: str = "concat"
     attention_dropout: float = 0.2
     architecture: str = "refined"
+    anchor: float | str = "auto"
     layer_sizes: Sequence[int] | None = None
 
     @classmethod
@@ -94,6 +90,7 @@ class HierGATClassifier(TrainableHead):
         check_option("aggregation", self.aggregation, "concat", "mean")
         check_option("architecture", self.architecture, "refined", "paper")
         check_number("attention_dropout", self.attention_dropout, zero=True, below=1)
+        check_number("anchor", self.anchor, zero=True, also=("auto",))
 
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> HierGAT:
         return HierGAT(
@@ -111,8 +108,10 @@ class HierGATClassifier(TrainableHead):
     def initialize(
         self, module: HierGAT, features: Tensor, targets: Tensor, weights: Tensor
     ) -> None:
-        if module.is_refined:
-            module.initialize(features, targets, weights)
+        odds = module.initialize(features, targets, weights) if module.is_refined else 0
+        automatic = automatic_anchor(odds, len(targets) / len(self.classes_))
+        anchor = automatic if self.anchor == "auto" else float(self.anchor)
+        self.anchor_ = anchor if self.fine_tuned_ else 0.0
 
     def trace(self, features: Tensor) -> Trace:
         """Look inside the fitted module, for a batch that :meth:`map_batches` gives."""
@@ -123,4 +122,4 @@ class HierGATClassifier(TrainableHead):
         return placed(self.module_, features.device, features.dtype).region_votes(features)
 
     def objective(self, module: HierGAT) -> GraphObjective:
-        return GraphObjective(module, self.label_smoothing)
+        return GraphObjective(module, self.label_smoothing, self.anchor_)

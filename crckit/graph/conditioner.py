@@ -34,7 +34,7 @@ class Conditioner(nn.Module):
 
     @torch.no_grad()
     def fit(self, regions: Tensor, summaries: Tensor, targets: Tensor) -> None:
-        """Learn from (n, n_regions, n_channels) ``regions`` and a summary of each image."""
+        """Learn from (n, n_regions, n_channels) ``regions`` and labelled summaries of images."""
         sample = regions[:: math.ceil(regions.numel() / _SAMPLE_VALUES)]
         self.root_knee.fill_(_ROOT_KNEE * sample.mean() if sample.min() >= 0 else 0)
         sample = self._root(sample)
@@ -44,6 +44,7 @@ class Conditioner(nn.Module):
         means = rows.new_zeros(int(targets.max()) + 1, rows.shape[1]).index_add_(0, targets, rows)
         residuals = rows - (means / targets.bincount().clamp(min=1)[:, None])[targets]
         residuals = residuals[:: math.ceil(residuals.numel() / _SAMPLE_VALUES)]
+        self.damping.zero_()
         if mean_variance := float(residuals.square().sum()) / rows.shape[1]:
             rank = min(len(self.damping), len(residuals))
             _, lengths, directions = torch.svd_lowrank(residuals, rank)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -77,11 +78,21 @@ class HierGAT(nn.Module):
                 nn.init.zeros_(parameter)
 
     @torch.no_grad()
-    def initialize(self, regions: Tensor, targets: Tensor, weights: Tensor) -> None:
-        """Fit the refined model's conditioner and probe to frozen training regions."""
-        summaries = self._summary(regions)
-        self.conditioner.fit(regions, summaries, targets)
-        self.probe.fit(self.conditioner(summaries), targets, weights)
+    def initialize(self, regions: Tensor, targets: Tensor, weights: Tensor) -> float:
+        """Fit the refined model's conditioner and probe; give the probe's odds of being right."""
+        means = self._last_layer_mean(regions)
+
+        def summaries(known: np.ndarray) -> Tensor:
+            self.conditioner.fit(regions, means[known], targets[known])
+            return self.conditioner(means)
+
+        return self.probe.fit(summaries, targets, weights)
+
+    def summarise(self, regions: Tensor) -> Tensor:
+        """Give each image one vector, of about unit length, from its last layer."""
+        mean = self._last_layer_mean(regions)
+        with torch.autocast(regions.device.type, enabled=False):
+            return self.conditioner(mean) if self.is_refined else F.normalize(mean)
 
     def forward(self, regions: Tensor) -> Tensor:
         """Map (n, n_regions, n_channels) to (n, n_classes) logits."""
@@ -93,8 +104,7 @@ class HierGAT(nn.Module):
             inputs = self.conditioner(regions, _INPUT_LENGTH)
             if self.training:  # one draw for all of an image's regions, or pooling would undo it
                 inputs = inputs.add(torch.randn_like(inputs[:, :1]), alpha=_NOISE * _INPUT_LENGTH)
-            with torch.autocast(regions.device.type, enabled=False):
-                members = [self.probe(self.conditioner(self._summary(regions)))]
+            members = [self.probe(self.summarise(regions))]
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)
         nodes = elu(torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1))
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
@@ -111,5 +121,5 @@ class HierGAT(nn.Module):
     def _shares(self, assignment: Tensor) -> Tensor:
         return assignment / assignment.shape[1] if self.is_refined else assignment
 
-    def _summary(self, regions: Tensor) -> Tensor:
+    def _last_layer_mean(self, regions: Tensor) -> Tensor:
         return regions[:, -self.layer_sizes[-1] :].mean(1)

@@ -161,12 +161,9 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             with seeded(seed, device):
                 with single_threaded():
                     module = self.build_module(features.view_shape(self.view), len(self.classes_))
-                    if self._initializes():
-                        rows = frozen[kept] if len(held) else frozen
-                        self.initialize(module, rows, training.targets, training.weights)
+                    objective = self._start(module, frozen, kept, training)
                 del frozen
                 precision = training_precision(features, device)
-                objective = self.objective(module)
                 loop = Loop(
                     self, objective, encoder, self.view, device, precision, seed, checkpoint
                 )
@@ -179,6 +176,15 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         if checkpoint:
             checkpoint.remove()
         return module.requires_grad_(False)
+
+    def _start(self, module: Any, frozen: Tensor, kept: np.ndarray, rows: Examples) -> Objective:
+        if not self._initializes():
+            return self.objective(module)
+        frozen = frozen if len(kept) == len(frozen) else frozen[kept]
+        self.initialize(module, frozen, rows.targets, rows.weights)
+        objective = self.objective(module)
+        objective.start_from(frozen)
+        return objective
 
     def _class_weight(self) -> Any:
         return self.class_weight

@@ -1,5 +1,7 @@
 """A linear classifier on normalised features, solved exactly before any gradient step."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -65,23 +67,36 @@ class Probe(nn.Module):
             return self.linear(self.normalizer(vectors))
 
     @torch.no_grad()
-    def fit(self, vectors: Tensor, targets: Tensor, weights: Tensor) -> None:
-        """Solve the regression, at the strength whose log loss is least on held-out rows."""
-        self.normalizer.fit(vectors)
-        rows = self.normalizer(vectors)
+    def fit(
+        self, vectors_for: Callable[[np.ndarray], Tensor], targets: Tensor, weights: Tensor
+    ) -> float:
+        """Solve at the strength whose log loss is least on held-out rows, and give their odds.
+
+        ``vectors_for(known)`` gives every row's vector, using the labels of the ``known`` rows
+        alone. The odds are the held-out rows that are right over the wrong ones, each plus one.
+        """
         seed = int(torch.randint(2**31 - 1, ()))
         kept, held = hold_out(targets.cpu().numpy(), 0.2, seed)
+        rows = self._normalized(vectors_for(kept))
         solution = rows.new_zeros(self.linear.out_features, rows.shape[1] + 1)
-        strength, least = DEFAULT_STRENGTH, np.inf
+        strength, least, odds = DEFAULT_STRENGTH, np.inf, 1.0
         for candidate in STRENGTHS if len(held) >= _MIN_HELD_ROWS else ():
             trial = _solve(rows[kept], targets[kept], weights[kept], candidate, solution)
             loss = float(_log_loss(rows[held], targets[held], weights[held], trial))
             if loss >= least:
                 break
             strength, least, solution = candidate, loss, trial
+            n_right = int((_logits(rows[held], trial).argmax(1) == targets[held]).sum())
+            odds = (n_right + 1) / (len(held) - n_right + 1)
+        rows = self._normalized(vectors_for(np.arange(len(targets))))
         solution = _solve(rows, targets, weights, strength, solution)
         self.linear.weight.copy_(solution[:, :-1])
         self.linear.bias.copy_(solution[:, -1])
+        return odds
+
+    def _normalized(self, vectors: Tensor) -> Tensor:
+        self.normalizer.fit(vectors)
+        return self.normalizer(vectors)
 
 
 def _solve(
@@ -109,8 +124,11 @@ def _solve(
 
 
 def _log_loss(rows: Tensor, targets: Tensor, weights: Tensor, solution: Tensor) -> Tensor:
-    logits = F.linear(rows, solution[:, :-1], solution[:, -1])
-    return (F.cross_entropy(logits, targets, reduction="none") * weights).mean()
+    return (F.cross_entropy(_logits(rows, solution), targets, reduction="none") * weights).mean()
+
+
+def _logits(rows: Tensor, solution: Tensor) -> Tensor:
+    return F.linear(rows, solution[:, :-1], solution[:, -1])
 
 
 def _soft_unit_factor(vectors: Tensor, scale: Tensor) -> Tensor:

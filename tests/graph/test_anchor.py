@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.pipeline import make_pipeline
+
+from crckit import HierGAT
+from crckit.graph.objective import automatic_anchor
+from tests import tiny
+
+
+def test_an_anchor_keeps_features_near_the_frozen_ones(photos):
+    def drift(anchor):
+        head = tiny.head("hiergat", anchor=anchor, max_epochs=6, augment=False, early_stopping=True)
+        frozen = tiny.regions(backbone="test_vit").fit_transform(photos[0])
+        tuned = frozen.with_backbone(head.fit(frozen, photos[1]).backbone_)
+        before, after = (head.module_.summarise(x.view("regions")) for x in (frozen, tuned))
+        return (after - before).norm()
+
+    assert drift(100) < 0.5 * drift(0)
+
+
+@pytest.mark.parametrize("parameters", [{"fine_tune": False}, {"architecture": "paper"}])
+def test_frozen_heads_and_the_papers_have_no_anchor(photos, parameters):
+    model = make_pipeline(tiny.regions(), tiny.head("hiergat", **parameters)).fit(*photos)
+
+    assert model[-1].anchor_ == 0
+
+
+def test_the_anchor_weakens_with_poor_features_and_many_photos():
+    usual = automatic_anchor(odds=9, rows_per_class=20)
+
+    assert automatic_anchor(0.5, 20) < usual / 10
+    assert automatic_anchor(9, 500) < usual / 10
+
+
+def test_the_probes_odds_are_those_of_unseen_rows():
+    rng = np.random.default_rng(0)
+    targets = torch.arange(2200) % 40
+    signal = 0.2 * rng.normal(size=(40, 1, 256))[targets]
+    regions = torch.tensor(signal + rng.normal(size=signal.shape), dtype=torch.float32)
+    torch.manual_seed(0)
+    model = HierGAT(256, [1], 40, head_dim=2)
+
+    odds = model.initialize(regions[:200], targets[:200], torch.ones(200))
+
+    right = model.probe(model.summarise(regions[200:])).argmax(1) == targets[200:]
+    assert odds / (1 + odds) < right.float().mean() + 0.1
