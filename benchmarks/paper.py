@@ -20,7 +20,7 @@ from benchmarks.photos import CALLS, XCEPTION, sample
 from benchmarks.timing import Run, report, share_of_limit, timed
 from crckit.training.replay import ReplayedStep
 from extractors.decoding import preview
-from extractors.devices import autocast
+from extractors.devices import autocast, resolve_precision
 from extractors.regions import GRID, make_layout
 
 
@@ -71,12 +71,13 @@ def train(make: Any, photos: Any, batch_size: int, epochs: int, device: str, tun
 
 
 def bare_seconds(batch_size: int, device: str, training: bool) -> float:
-    """Time the backbone alone, in bfloat16, on a batch that is already on the device."""
+    """Time the backbone alone, at crckit's precision, on a batch that is already on the device."""
     network = peers.timm_model(XCEPTION).eval().to(device, memory_format=torch.channels_last)
     images = torch.rand(batch_size, 224, 224, 3, device=device).permute(0, 3, 1, 2)
+    precision = resolve_precision("auto", images.device)
 
     def step() -> None:
-        with torch.set_grad_enabled(training), autocast(images.device, torch.bfloat16):
+        with torch.set_grad_enabled(training), autocast(images.device, precision):
             total = network(images).sum()
         if training:
             torch.autograd.grad(total, list(network.parameters()))

@@ -1,5 +1,6 @@
 """What people would write without crckit: timm's transforms and loader, and skorch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,23 @@ def timm_features(name: str, paths: Any, device: str, tuned: bool) -> Tensor:
         return (
             torch.cat([model(x.to(device, memory_format=layout)) for x, _ in loader]).float().cpu()
         )
+
+
+def timm_classifier(
+    name: str, n_classes: int, device: str, tuned: bool
+) -> Callable[[Image.Image], Tensor]:
+    """Give a function from one picture to probabilities; ``tuned`` casts the weights once."""
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    dtype = torch.bfloat16 if tuned else torch.float32
+    model = timm_model(name, n_classes).eval().to(device, dtype, memory_format=layout)
+    transform = Photos([]).transform
+
+    @torch.inference_mode()
+    def classify(picture: Image.Image) -> Tensor:
+        batch = transform(picture)[None].to(device, dtype, memory_format=layout)
+        return model(batch).softmax(1).cpu()
+
+    return classify
 
 
 class FrozenBackbone(nn.Module):

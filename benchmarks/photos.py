@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
@@ -33,14 +32,18 @@ def extractor(name: str, device: str, **parameters: Any) -> Any:
     return crckit.GlobalFeatures(peers.timm_model(name), device=device, **parameters)
 
 
+def timm_baselines(device: str) -> dict[str, bool]:
+    """timm as it comes and, where crckit reduces its precision, tuned to match."""
+    is_reduced = resolve_precision("auto", resolve_device(device)).itemsize == 2
+    return {"timm": False} | ({"timm, bfloat16, channels last": True} if is_reduced else {})
+
+
 def features(data: Path, device: str) -> None:
     images, _ = sample(data / "train", 20, 16)
-    is_reduced = resolve_precision("auto", resolve_device(device)).itemsize == 2
     for name in (XCEPTION, DEFAULT_BACKBONE):
         ours = timed(lambda name=name: np.asarray(extractor(name, device).transform(images)))  # type: ignore[misc]
-        for tuned in {False, is_reduced}:
+        for baseline, tuned in timm_baselines(device).items():
             theirs = timed(partial(peers.timm_features, name, images, device, tuned))
-            baseline = "timm, bfloat16, channels last" if tuned else "timm"
             rate = f"{len(images) / ours.seconds:.0f} images/s"
             report(f"Features, {name}", baseline, theirs, ours, rate)
 
@@ -48,18 +51,14 @@ def features(data: Path, device: str) -> None:
 def latency(data: Path, device: str) -> None:
     """Time one decoded photo to probabilities, by a model that is already loaded and warm."""
     images, targets = sample(data / "train", 4, 2)
-    picture, transform = preview(Path(images[0]), 256), peers.Photos([]).transform
+    picture = preview(Path(images[0]), 256)
     for name in (XCEPTION, DEFAULT_BACKBONE):
-        network = peers.timm_model(name, 4).eval().to(device)
         head = crckit.LinearHeadClassifier(fine_tune=False)
         model = make_pipeline(extractor(name, device, cache=None), head).fit(images, targets)
-
-        @torch.inference_mode()
-        def call(network: Any = network) -> torch.Tensor:
-            return network(transform(picture)[None].to(device)).softmax(1).cpu()
-
-        theirs, ours = (timed(f, CALLS) for f in (call, partial(model.predict_proba, [picture])))
-        report(f"One photo to probabilities, {name}", "timm", theirs, ours, "")
+        ours = timed(partial(model.predict_proba, [picture]), CALLS)
+        for baseline, tuned in timm_baselines(device).items():
+            theirs = timed(partial(peers.timm_classifier(name, 4, device, tuned), picture), CALLS)
+            report(f"One photo to probabilities, {name}", baseline, theirs, ours, "")
 
 
 def tuning(data: Path, device: str) -> None:

@@ -89,10 +89,10 @@ def photo_features(data: Path, device: str) -> tuple[np.ndarray, ...]:
     return tuple(parts)
 
 
-def least_operations(X: np.ndarray, queries: np.ndarray, head: Any) -> int:
-    """Count the operations of the scatter, and of each query's code."""
+def least_operations(X: np.ndarray, y: np.ndarray, queries: np.ndarray, head: Any) -> int:
+    """Count the scatter, and one product for each query: with the samples, or the classes' own."""
     width = X.shape[1] // sum(getattr(head, "layer_sizes", [1]))
-    return X.size * (width + 2 * len(queries))
+    return X.size * width + 2 * queries.size * min(len(X), len(np.unique(y)) * width)
 
 
 def race(name: str, head: Any, data: tuple[np.ndarray, ...]) -> None:
@@ -104,7 +104,7 @@ def race(name: str, head: Any, data: tuple[np.ndarray, ...]) -> None:
             "NumPy, with the shortcut": partial(numpy_labels, head=head, shortcut=True),
         }
     ours = timed(lambda: head.fit(X, y).predict(queries), REPEATS)
-    limit = share_of_limit(least_operations(X, queries, head) / matrix_rate(head.device), ours)
+    limit = share_of_limit(least_operations(X, y, queries, head) / matrix_rate(head.device), ours)
     for title, baseline in baselines.items():
         theirs = timed(partial(baseline, X, y, queries), REPEATS)
         accuracy = " and ".join(f"{np.mean(run.result == truth):.1%}" for run in (theirs, ours))

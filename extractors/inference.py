@@ -44,8 +44,8 @@ def encode(
 ) -> Generator[tuple[int, Encoding], None, None]:
     """Turn ``(row, pixels)`` pairs into ``(row, encoding)`` pairs, each on the CPU.
 
-    Kernels are chosen by shape and round differently, so every batch is padded to one size. An
-    image's features then never depend on the images beside it.
+    Kernels are chosen by shape and round differently, so batches are padded to one size, unless
+    that is seen to change nothing. An image's features then never depend on the images beside it.
     """
     stream = iter(pixels)
     batches = iter(lambda: list(itertools.islice(stream, runtime.batch_size)), [])
@@ -90,8 +90,10 @@ def _needs_no_padding(network: Backbone, runtime: Runtime) -> bool:
     """Test once whether a lone image, on every thread of a CPU, gives the bits of a full batch."""
     if runtime.device.type != "cpu":
         return False
-    verdicts = _padding_verdicts.setdefault(network, {})
-    key = runtime.cache_name, torch.get_num_threads()
+    if network not in _padding_verdicts:  # the test would slow a one-off prediction, so it waits
+        _padding_verdicts[network] = {}
+        return False
+    verdicts, key = _padding_verdicts[network], (runtime.cache_name, torch.get_num_threads())
     if key not in verdicts:
         side, generator = network.preprocessing.decoded_size, torch.Generator().manual_seed(0)
         noise = [(0, torch.randint(256, (side, side, 3), generator=generator, dtype=torch.uint8))]

@@ -132,7 +132,8 @@ def _from_file(name: str, image_size: int, file: Path, content: str) -> Backbone
 
 
 def _from_module(module: nn.Module, file: Path | None, image_size: int) -> Backbone:
-    network = copy.deepcopy(module)
+    with torch.no_grad():  # or a TorchScript module's copied weights would not be leaves
+        network = copy.deepcopy(module)
     if file:
         from timm.models import load_state_dict
 

@@ -11,7 +11,7 @@ import crckit
 from tests import tiny
 from tests.collaborative.formulas import classes
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*without a CUDA graph")]
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])

@@ -21,6 +21,8 @@ from crckit.collaborative.products import CACHED_VALUES, gram, inner
 from extractors.devices import free_memory
 
 _MAX_FLOAT32_CONDITION = 1e5  # past it, float32 would change labels
+_CLASSES_AT_ONCE = 8  # that a CPU rebuilds a full chunk of queries from
+_GPU_VALUES = 2**26  # a GPU is quicker on a few large pieces
 
 
 class ClassSums(NamedTuple):
@@ -222,7 +224,7 @@ class ScatterSolver(Solver):
 
     @property
     def values_per_query(self) -> int:
-        return min(len(self.rebuilders), 8 * self.rebuilders.shape[1])  # a few classes at a time
+        return min(len(self.rebuilders), _CLASSES_AT_ONCE * self.rebuilders.shape[1])
 
     def codes(self, queries: Tensor) -> Tensor:
         pulls = self.inverse @ queries.double().T
@@ -244,7 +246,8 @@ class ScatterSolver(Solver):
             drivers = drivers + self.coupling * own_share
         pulls = (drivers @ self.inverse).to(self.dtype)
         drivers, factors = drivers.to(self.dtype), torch.stack([queries, pulls], dim=1)
-        width, step = queries.shape[1], max(1, CACHED_VALUES // queries.numel())
+        budget = CACHED_VALUES if queries.is_cpu else _GPU_VALUES
+        width, step = queries.shape[1], max(1, budget // queries.numel())
         pieces = []
         for first in range(0, self.dictionary.n_classes, step):
             rebuilders = self.rebuilders[first * width : (first + step) * width]

@@ -12,8 +12,8 @@ from crckit.graph.conditioner import Conditioner
 from crckit.graph.layers import GatedReadout, GraphAttention, elu
 from crckit.training.probe import Probe
 
-_INPUT_LENGTH = 7.0
-_NOISE = 0.04  # of that length, in every direction: the margin that training asks for
+_INPUT_LENGTH = 7.0  # it sets the first layer's pace, and much longer inputs overfit
+_NOISE = 0.04  # each channel's deviation, over that length: the margin that training asks for
 
 
 class Trace(NamedTuple):

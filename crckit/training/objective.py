@@ -32,7 +32,7 @@ class Objective(nn.Module):
         return F.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
 
     def start_from(self, frozen: Tensor) -> None:
-        """See the training rows' frozen view, if the head has an ``initialize``, after that."""
+        """See the training rows' frozen view. Only a head that overrides ``initialize`` has one."""
 
     def before_step(self, step: int, n_steps: int) -> None:
         """Do work that is not recorded. ``step`` counts from 0 to each epoch's ``n_steps``."""

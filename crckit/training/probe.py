@@ -1,4 +1,4 @@
-"""A linear classifier on normalised features, solved exactly before any gradient step."""
+"""A linear classifier on normalised features, fitted by L-BFGS before the training loop."""
 
 from collections.abc import Callable
 
@@ -8,50 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from crckit.labels import hold_out
+from crckit.training.normalizer import Normalizer
 
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C
 DEFAULT_STRENGTH = 100.0  # when too few rows can be held out to choose one
 _MIN_HELD_ROWS = 10
-_SOFTNESS = 4.0
-_TINY = 1e-30
-
-
-class Normalizer(nn.Module):
-    """Scale vectors to unit length, centre them, and scale them again.
-
-    The length is softened by the size of a typical entry. That barely changes a wide vector, and
-    keeps a vector of one or two features from losing its size.
-    """
-
-    scale: Tensor
-    centre: Tensor
-    centred_scale: Tensor
-
-    def __init__(self, n_features: int) -> None:
-        super().__init__()
-        self.register_buffer("scale", torch.ones(()))
-        self.register_buffer("centre", torch.zeros(n_features))
-        self.register_buffer("centred_scale", torch.ones(()))
-
-    def fit(self, vectors: Tensor) -> None:
-        self.fit_centre(vectors)
-        self.fit_length(self.centred(vectors))
-
-    def fit_centre(self, vectors: Tensor) -> None:
-        self.scale.fill_(_inverse_rms(vectors))
-        self.centre.copy_((vectors * _soft_unit_factor(vectors, self.scale)).flatten(0, -2).mean(0))
-
-    def fit_length(self, centred: Tensor) -> None:
-        self.centred_scale.fill_(_inverse_rms(centred))
-
-    def forward(self, vectors: Tensor) -> Tensor:
-        return self.scaled(self.centred(vectors))
-
-    def centred(self, vectors: Tensor) -> Tensor:
-        return torch.addcmul(-self.centre, vectors, _soft_unit_factor(vectors, self.scale))
-
-    def scaled(self, centred: Tensor, length: float = 1.0) -> Tensor:
-        return centred * (length * _soft_unit_factor(centred, self.centred_scale))
+_UNTESTED_ODDS = 4.0  # when no class has a second sample to hold out
 
 
 class Probe(nn.Module):
@@ -79,8 +41,9 @@ class Probe(nn.Module):
         kept, held = hold_out(targets.cpu().numpy(), 0.2, seed)
         rows = self._normalized(vectors_for(kept))
         solution = rows.new_zeros(self.linear.out_features, rows.shape[1] + 1)
-        strength, least, odds = DEFAULT_STRENGTH, np.inf, 1.0
-        for candidate in STRENGTHS if len(held) >= _MIN_HELD_ROWS else ():
+        strength, least, odds = DEFAULT_STRENGTH, np.inf, _UNTESTED_ODDS
+        candidates = STRENGTHS if len(held) >= _MIN_HELD_ROWS else (DEFAULT_STRENGTH,)
+        for candidate in candidates if len(held) else ():
             trial = _solve(rows[kept], targets[kept], weights[kept], candidate, solution)
             loss = float(_log_loss(rows[held], targets[held], weights[held], trial))
             if loss >= least:
@@ -129,13 +92,3 @@ def _log_loss(rows: Tensor, targets: Tensor, weights: Tensor, solution: Tensor) 
 
 def _logits(rows: Tensor, solution: Tensor) -> Tensor:
     return F.linear(rows, solution[:, :-1], solution[:, -1])
-
-
-def _soft_unit_factor(vectors: Tensor, scale: Tensor) -> Tensor:
-    lengths = scale * torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
-    return scale * (lengths.square() + _SOFTNESS).rsqrt()
-
-
-def _inverse_rms(values: Tensor) -> float:
-    rms = float(torch.linalg.vector_norm(values, dtype=torch.float64)) / values.numel() ** 0.5
-    return 1 / rms if rms > _TINY else 1.0

@@ -88,3 +88,14 @@ def test_bfloat16_stays_close_to_float32(photos):
 def test_a_bad_parameter_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         tiny.whole(**bad).fit()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_module_is_a_backbone(photos):
+    module = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 4, 4), torch.nn.ReLU())
+    plain, scripted = (tiny.regions(backbone=m) for m in (module, torch.jit.script(module)))
+
+    head = tiny.head("linear").fit(scripted.transform(photos[0]), photos[1])
+
+    assert head.fine_tuned_
+    np.testing.assert_allclose(*(e.transform(photos[0]) for e in (plain, scripted)), atol=1e-5)

@@ -69,7 +69,8 @@ def test_an_images_features_do_not_depend_on_its_neighbours(photos, precision):
     together = np.asarray(extractor.transform(photos[0]))
 
     np.testing.assert_array_equal(extractor.transform(photos[0][::-1]), together[::-1])
-    np.testing.assert_array_equal(extractor.transform(photos[0][7:8]), together[7:8])
+    for rows in ([7], [8], [2, 9]):
+        np.testing.assert_array_equal(extractor.transform(photos[0][rows]), together[rows])
 
 
 class Watcher(torch.nn.Module):
@@ -91,5 +92,6 @@ def test_a_lone_image_skips_the_padding_only_where_that_changes_nothing(photos, 
     extractor = GlobalFeatures(Watcher(swayed), image_size=16, device="cpu", cache=None).fit()
     together = np.asarray(extractor.transform(photos[0]))
 
-    np.testing.assert_array_equal(extractor.transform(photos[0][:1]), together[:1])
+    for row in range(3):
+        np.testing.assert_array_equal(extractor.transform(photos[0][[row]]), together[[row]])
     assert Watcher.sizes[-1] == expected

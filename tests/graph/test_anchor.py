@@ -26,6 +26,15 @@ def test_frozen_heads_and_the_papers_have_no_anchor(photos, parameters):
     assert model[-1].anchor_ == 0
 
 
+@pytest.mark.parametrize("step", [1, 10])  # ten photos of each class, then one
+def test_a_few_photos_of_easy_classes_get_a_firm_anchor(photos, step):
+    images, labels = (part[::step] for part in photos)
+
+    model = make_pipeline(tiny.regions(), tiny.head("hiergat")).fit(images, labels)
+
+    assert model[-1].anchor_ >= 1
+
+
 def test_the_anchor_weakens_with_poor_features_and_many_photos():
     usual = automatic_anchor(odds=9, rows_per_class=20)
 
@@ -44,4 +53,4 @@ def test_the_probes_odds_are_those_of_unseen_rows():
     odds = model.initialize(regions[:200], targets[:200], torch.ones(200))
 
     right = model.probe(model.summarise(regions[200:])).argmax(1) == targets[200:]
-    assert odds / (1 + odds) < right.float().mean() + 0.1
+    assert odds / (1 + odds) == pytest.approx(right.numpy().mean(), abs=0.15)
