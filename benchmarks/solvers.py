@@ -10,6 +10,7 @@ from scipy.linalg import cho_factor, cho_solve
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.preprocessing import normalize
+from threadpoolctl import threadpool_limits
 
 import crckit
 from benchmarks.photos import RESNET
@@ -70,7 +71,8 @@ def numpy_labels(
 
 
 def logistic_labels(X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> np.ndarray:
-    return LogisticRegressionCV().fit(normalize(X), y).predict(normalize(queries))
+    with threadpool_limits(1, "blas"):  # its best: NumPy's and SciPy's threads slow each other
+        return LogisticRegressionCV().fit(normalize(X), y).predict(normalize(queries))
 
 
 def blobs(n_rows: int, n_queries: int, width: int, n_classes: int) -> tuple[np.ndarray, ...]:

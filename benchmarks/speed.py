@@ -1,8 +1,9 @@
 """Time crckit beside its alternatives, and print Markdown tables.
 
-python -m benchmarks.speed DATA [PART ...]
+OPENBLAS_THREAD_TIMEOUT=4 python -m benchmarks.speed DATA [PART ...]
 
-DATA holds train/ and test/, each with 37 or more class folders of at least 20 JPEG files.
+DATA holds train/ and test/, each with 37 or more class folders of at least 20 JPEG files. The
+variable stops NumPy's and SciPy's idle threads from slowing the baselines.
 """
 
 import warnings

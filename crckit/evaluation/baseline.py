@@ -9,6 +9,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer, StandardScaler
 from sklearn.utils.validation import check_is_fitted, validate_data
+from threadpoolctl import threadpool_limits
 
 from crckit.inputs import require_same_extractor
 from crckit.labels import as_labels
@@ -39,7 +40,8 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
             grid = {"C": STRENGTHS[::-1]}
             regression = GridSearchCV(regression, grid, cv=n_folds, error_score="raise")
         steps = Normalizer(), StandardScaler(with_std=False), Normalizer(), regression
-        self.pipeline_ = make_pipeline(*steps).fit(X, y)
+        with threadpool_limits(1, "blas"):  # NumPy's and SciPy's threads fight, tenfold slower
+            self.pipeline_ = make_pipeline(*steps).fit(X, y)
         self.classes_, self.extractor_fingerprint_ = self.pipeline_.classes_, fingerprint
         return self
 
