@@ -14,6 +14,7 @@ from crckit.training.probe import Probe
 
 _INPUT_LENGTH = 7.0  # it sets the first layer's pace, and much longer inputs overfit
 _NOISE = 0.04  # each channel's deviation, over that length: the margin that training asks for
+_LEAST_SPREAD = 1e-6
 
 
 class Trace(NamedTuple):
@@ -47,6 +48,8 @@ class HierGAT(nn.Module):
     torch.Size([3, 5])
     """
 
+    sharpness: Tensor
+
     def __init__(
         self,
         n_channels: int,
@@ -72,6 +75,7 @@ class HierGAT(nn.Module):
         self.assign = nn.Linear(width, n_clusters)
         self.readout = GatedReadout(width, n_classes)
         if self.is_refined:
+            self.register_buffer("sharpness", torch.ones(()))
             self.conditioner = Conditioner(n_channels)
             self.probe = Probe(n_channels, n_classes)
             for parameter in self.readout.value.parameters():
@@ -86,7 +90,9 @@ class HierGAT(nn.Module):
             self.conditioner.fit(regions, means[known], targets[known])
             return self.conditioner(means)
 
-        return self.probe.fit(summaries, targets, weights)
+        held_out = self.probe.fit(summaries, targets, weights)
+        self.sharpness.fill_(held_out.sharpness)
+        return held_out.odds
 
     def summarise(self, regions: Tensor) -> Tensor:
         """Give each image one vector, of about unit length, from its last layer."""
@@ -96,7 +102,12 @@ class HierGAT(nn.Module):
 
     def forward(self, regions: Tensor) -> Tensor:
         """Map (n, n_regions, n_channels) to (n, n_classes) logits."""
-        return torch.stack(self.trace(regions).members).mean(0)
+        members = torch.stack(self.trace(regions).members)
+        if not self.is_refined:
+            return members[0]
+        # After few steps the graph is still timid, which must not dilute the probe's confidence.
+        spreads = members.std(2, keepdim=True).clamp(min=_LEAST_SPREAD)
+        return members.mean(0) * (self.sharpness * spreads.amax(0) / spreads.mean(0))
 
     def trace(self, regions: Tensor) -> Trace:
         inputs, members = regions, []

@@ -1,6 +1,7 @@
 """A linear classifier on normalised features, fitted by L-BFGS before the training loop."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,15 @@ from crckit.training.normalizer import Normalizer
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C
 DEFAULT_STRENGTH = 100.0  # when too few rows can be held out to choose one
 _MIN_HELD_ROWS = 10
+_SHARPNESSES = (1.0, 1.2, 1.4, 1.7, 2.0)
 _UNTESTED_ODDS = 4.0  # when no class has a second sample to hold out
+
+
+class HeldOut(NamedTuple):
+    """How a probe did on rows that it had not seen."""
+
+    odds: float  # the right rows over the wrong ones, each plus one
+    sharpness: float  # the factor on its logits, from 1 to 2, with the least log loss
 
 
 class Probe(nn.Module):
@@ -31,17 +40,17 @@ class Probe(nn.Module):
     @torch.no_grad()
     def fit(
         self, vectors_for: Callable[[np.ndarray], Tensor], targets: Tensor, weights: Tensor
-    ) -> float:
-        """Solve at the strength whose log loss is least on held-out rows, and give their odds.
+    ) -> HeldOut:
+        """Solve at the strength whose log loss is least on held-out rows.
 
         ``vectors_for(known)`` gives every row's vector, using the labels of the ``known`` rows
-        alone. The odds are the held-out rows that are right over the wrong ones, each plus one.
+        alone.
         """
         seed = int(torch.randint(2**31 - 1, ()))
         kept, held = hold_out(targets.cpu().numpy(), 0.2, seed)
         rows = self._normalized(vectors_for(kept))
         solution = rows.new_zeros(self.linear.out_features, rows.shape[1] + 1)
-        strength, least, odds = DEFAULT_STRENGTH, np.inf, _UNTESTED_ODDS
+        strength, least, result = DEFAULT_STRENGTH, np.inf, HeldOut(_UNTESTED_ODDS, 1.0)
         candidates = STRENGTHS if len(held) >= _MIN_HELD_ROWS else (DEFAULT_STRENGTH,)
         for candidate in candidates if len(held) else ():
             trial = _solve(rows[kept], targets[kept], weights[kept], candidate, solution)
@@ -49,17 +58,22 @@ class Probe(nn.Module):
             if loss >= least:
                 break
             strength, least, solution = candidate, loss, trial
-            n_right = int((_logits(rows[held], trial).argmax(1) == targets[held]).sum())
-            odds = (n_right + 1) / (len(held) - n_right + 1)
+            result = _judge(_logits(rows[held], trial), targets[held])
         rows = self._normalized(vectors_for(np.arange(len(targets))))
         solution = _solve(rows, targets, weights, strength, solution)
         self.linear.weight.copy_(solution[:, :-1])
         self.linear.bias.copy_(solution[:, -1])
-        return odds
+        return result
 
     def _normalized(self, vectors: Tensor) -> Tensor:
         self.normalizer.fit(vectors)
         return self.normalizer(vectors)
+
+
+def _judge(logits: Tensor, targets: Tensor) -> HeldOut:
+    n_right = int((logits.argmax(1) == targets).sum())
+    sharpness = min(_SHARPNESSES, key=lambda s: float(F.cross_entropy(s * logits, targets)))
+    return HeldOut((n_right + 1) / (len(targets) - n_right + 1), sharpness)
 
 
 def _solve(

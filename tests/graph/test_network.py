@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch_geometric.nn import GATConv, dense_mincut_pool
 
-from crckit import HierGAT, XceptionRegions
+from crckit import HierGAT, HierGATClassifier, XceptionRegions
 from crckit.graph.conditioner import Conditioner
 from crckit.graph.layers import GraphAttention, elu, mincut_loss
 
@@ -103,3 +103,13 @@ def test_the_conditioner_takes_classes_of_one_sample():
     torch.testing.assert_close(
         conditioner(regions).norm(dim=2), torch.ones(3, 2), atol=0.05, rtol=0
     )
+
+
+def test_five_samples_a_class_give_confidence_near_the_accuracy():
+    y = torch.arange(2000) % 40
+    X = (0.5 * torch.randn(40, 256)[y] + torch.randn(2000, 256)).numpy()
+    head = HierGATClassifier(fine_tune=False).fit(X[:200], y[:200].numpy())
+
+    confidence = head.predict_proba(X[200:]).max(1).mean()
+
+    assert confidence == pytest.approx(head.score(X[200:], y[200:].numpy()), abs=0.1)
