@@ -25,4 +25,4 @@ class LinearHeadClassifier(TrainableHead):
         return Probe(shape[0], n_classes)
 
     def initialize(self, module: Probe, features: Tensor, targets: Tensor, weights: Tensor) -> None:
-        module.fit(lambda known: features, targets, weights)
+        module.fit(features, targets, weights)

@@ -18,8 +18,8 @@ from crckit.collaborative.head import CollaborativeHead
 from crckit.collaborative.metric import Metric, settle
 from crckit.collaborative.procrc import ProCRCClassifier
 from crckit.collaborative.selection import Outcome, Plan, sure_gain
+from crckit.copies import hold_out_with_copies
 from crckit.inputs import Features
-from crckit.labels import hold_out
 from crckit.training.head import TrainableHead
 from crckit.training.tuning import will_fine_tune
 from extractors.features import ImageFeatures
@@ -97,21 +97,20 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
         self.fine_tuned_ = will_fine_tune(self, features)
         self.backbone_, self.history_ = None, []
-        plan, seed = self._plan(targets), draw_seed(self.random_state)
-        plain_plan = plan
-        fraction = _FROZEN_HELD_FRACTION if self.metric_share == "auto" else 0
-        kept, held = hold_out(
-            targets, self.validation_fraction if self.fine_tuned_ else fraction, seed
-        )
+        plan = plain_plan = self._plan(targets)
+        held = np.arange(0)
         if self.fine_tuned_ and isinstance(features, ImageFeatures):
             features = features.decoded()
-            bank = self._train(features, targets, device, (kept, held))
+            bank, held = self._train(features, targets, device, hold_out=True)
             if len(held) < _ROWS_TO_CHOOSE_ALPHA and plan.kernel_gamma == 0:
                 plain_plan = replace(plan, alpha=bank.layer.alpha, rules=(bank.layer.rule,))
             assert self.backbone_ is not None
             features = features.with_backbone(self.backbone_)
-        honest = torch.as_tensor(held) if len(held) else None
         rows = features.view("whole")
+        if not self.fine_tuned_ and self.metric_share == "auto":
+            seed = draw_seed(self.random_state)
+            _, held = hold_out_with_copies(rows, targets, _FROZEN_HELD_FRACTION, seed)
+        honest = torch.as_tensor(held) if len(held) else None
         plain = self._try(rows, targets, plain_plan, device, honest if self.fine_tuned_ else None)
         self._fit_metric(plain, rows, targets, plan, device, honest)
         if self.fine_tuned_:

@@ -8,12 +8,10 @@ from torch import Tensor
 from crckit.collaborative.dictionary import Dictionary
 from crckit.collaborative.rules import class_scores
 from crckit.collaborative.solvers import Solver
+from crckit.copies import ROUNDING, near_copy_share
 from crckit.labels import pick_evenly
 
 MAX_GROUP = 64
-_NEAR_COPY_SHARE = 0.25  # of the mean squared distance between classmates
-_CHANCE_OF_FALSE_COPY = 1e-6
-_SAME = 1e-6  # a squared distance that rounding alone can make
 _BANDWIDTH = 0.3  # of the margins' spread
 
 
@@ -81,9 +79,7 @@ def _near_copies(dictionary: Dictionary, positions: Tensor) -> tuple[Tensor, Ten
     centres = torch.cat([block.sum(1).square().sum(1) / block.shape[1] for block in blocks])
     freedom = max(1, len(squared) - dictionary.n_classes)
     typical = 2 * float(((totals - centres) / scales**2).sum()) / freedom
-    # In few dimensions unrelated rows fall close together, so a copy has to be closer still.
-    share = min(_NEAR_COPY_SHARE, _CHANCE_OF_FALSE_COPY ** (2 / width))
-    limits = (max(share * typical, _SAME) * scales**2).tolist()
+    limits = (max(near_copy_share(width) * typical, ROUNDING) * scales**2).tolist()
 
     neighbours = positions[:, None].repeat(1, MAX_GROUP)
     sizes = torch.ones_like(positions)

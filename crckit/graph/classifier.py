@@ -24,6 +24,7 @@ _PAPER: dict[str, Any] = {
     "batch_size": 8,
     "max_epochs": 200,
     "flip": False,
+    "class_weight": None,
 }
 
 

@@ -24,6 +24,7 @@ class Trace(NamedTuple):
     assignment: Tensor  # (n, n_regions, n_clusters) rows sum to one
     votes: Tensor  # (n, n_clusters, n_classes)
     members: list[Tensor]  # the (n, n_classes) logits of the graph, then of the probe if any
+    summary: Tensor  # (n, n_channels) from `HierGAT.summarise`
 
 
 class HierGAT(nn.Module):
@@ -90,7 +91,7 @@ class HierGAT(nn.Module):
             self.conditioner.fit(regions, means[known], targets[known])
             return self.conditioner(means)
 
-        held_out = self.probe.fit(summaries, targets, weights)
+        held_out = self.probe.fit(means, targets, weights, summaries)
         self.sharpness.fill_(held_out.sharpness)
         return held_out.odds
 
@@ -110,17 +111,17 @@ class HierGAT(nn.Module):
         return members.mean(0) * (self.sharpness * spreads.amax(0) / spreads.mean(0))
 
     def trace(self, regions: Tensor) -> Trace:
-        inputs, members = regions, []
+        inputs, summary = regions, self.summarise(regions)
         if self.is_refined:
             inputs = self.conditioner(regions, _INPUT_LENGTH)
             if self.training:  # one draw for all of an image's regions, or pooling would undo it
                 inputs = inputs.add(torch.randn_like(inputs[:, :1]), alpha=_NOISE * _INPUT_LENGTH)
-            members = [self.probe(self.summarise(regions))]
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)
         nodes = elu(torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1))
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
         votes = self.readout(self._shares(assignment).mT @ nodes).to(regions.dtype)
-        return Trace(nodes, assignment, votes, [votes.sum(1), *members])
+        members = [votes.sum(1), self.probe(summary)] if self.is_refined else [votes.sum(1)]
+        return Trace(nodes, assignment, votes, members, summary)
 
     def region_votes(self, regions: Tensor) -> Tensor:
         """Split the graph's logits, less their bias, exactly: (n, n_regions, n_classes)."""

@@ -37,7 +37,7 @@ class GraphObjective(Objective):
         trace = self.module.trace(features)
         losses = [self.cross_entropy(logits, targets) for logits in trace.members]
         if self.anchor:
-            drift = self.module.summarise(features) - self.frozen_summaries[rows]
+            drift = trace.summary - self.frozen_summaries[rows]
             losses.append(self.anchor * drift.square().sum(1))
         with torch.autocast(features.device.type, enabled=False):
             return sum(losses, mincut_loss(trace.assignment, self.module.layer_sizes))

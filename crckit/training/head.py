@@ -11,9 +11,10 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 from torch import Tensor, nn
 
+from crckit.copies import hold_out_with_copies
 from crckit.head import Head
 from crckit.inputs import Features
-from crckit.labels import class_weights, hold_out
+from crckit.labels import class_weights
 from crckit.training.checkpoint import Checkpoint
 from crckit.training.loop import Examples, Loop, count_steps
 from crckit.training.objective import Objective
@@ -62,10 +63,11 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     augment, flip : bool, default=True
         Rotate, zoom and shift pictures at random while fine-tuning; and mirror them too.
     label_smoothing : float, default=0.0
-    class_weight : dict, "balanced" or None, default=None
+    class_weight : "balanced", dict or None, default="balanced"
+        ``"balanced"`` makes each class count equally, so that rare ones are not ignored.
     early_stopping : bool, default=False
         Hold out ``validation_fraction`` of the rows, stop when their loss has not fallen for
-        ``n_iter_no_change`` epochs, and keep the best epoch.
+        ``n_iter_no_change`` epochs, and keep the best epoch. Near-copies are held out together.
     validation_fraction : float, default=0.1
     n_iter_no_change : int, default=3
     checkpoint : folder or None, default=None
@@ -109,7 +111,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
 
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
         self.fine_tuned_ = will_fine_tune(self, features)
-        self.module_: Any = self._train(features, targets, device)
+        self.module_: Any = self._train(features, targets, device, self.early_stopping)[0]
 
     def logits(self, features: Tensor) -> Tensor:
         return placed(self.module_, features.device, features.dtype)(features)
@@ -128,46 +130,38 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         return tags
 
     def _train(
-        self,
-        features: Features,
-        targets: np.ndarray,
-        device: torch.device,
-        split: tuple[np.ndarray, np.ndarray] | None = None,
-    ) -> Any:
-        """Set ``backbone_`` and ``history_``, and give the module, trained on ``split[0]``."""
+        self, features: Features, targets: np.ndarray, device: torch.device, hold_out: bool
+    ) -> tuple[Any, np.ndarray]:
+        """Set ``backbone_`` and ``history_``; give the module and the rows held out from it."""
         seed = draw_seed(self.random_state)
-        fraction = self.validation_fraction if self.early_stopping else 0
-        kept, held = split or hold_out(targets, fraction, seed)
-        if self.early_stopping and not len(held):
-            raise ValueError("early_stopping needs a class with two samples or more to hold out.")
         weights = class_weights(self._class_weight(), self.classes_, targets)[targets]
         labels = torch.as_tensor(targets), torch.as_tensor(weights, dtype=torch.float32)
         checkpoint = self._checkpoint(features, targets)
-        n_steps = self.max_epochs * count_steps(len(kept), self.batch_size)
 
-        with progress_bar(self.verbose, n_steps, type(self).__name__, "step") as bar:
-            encoder = None
-            if self.fine_tuned_ and isinstance(features, ImageFeatures):
-                features = ready_for_training(features.decoded(), seed)
-                encoder = with_own_backbone(features, self.trainable_stages).encoder
-            frozen = self._frozen_view(features, needed=encoder is None or self._initializes())
-            values, positions = frozen, torch.arange(len(targets))
-            if encoder is not None and isinstance(features, ImageFeatures):
-                values, positions = features.pixels()
-            training, validation = (
-                Examples(values, positions[rows], *(part[rows] for part in labels))
-                for rows in (kept, held)
-            )
-            with seeded(seed, device):
-                with single_threaded():
-                    module = self.build_module(features.view_shape(self.view), len(self.classes_))
-                    objective = self._start(module, frozen, kept, training)
-                del frozen
-                precision = training_precision(features, device)
-                loop = Loop(
-                    self, objective, encoder, self.view, device, precision, seed, checkpoint
-                )
-                loop.run(training, validation if self.early_stopping else None, bar)
+        encoder = None
+        if self.fine_tuned_ and isinstance(features, ImageFeatures):
+            features = ready_for_training(features.decoded(), seed)
+            encoder = with_own_backbone(features, self.trainable_stages).encoder
+        frozen = self._frozen_view(features, encoder is None or hold_out or self._initializes())
+        kept, held = self._split(frozen, targets, seed, hold_out)
+        values, positions = frozen, torch.arange(len(targets))
+        if encoder is not None and isinstance(features, ImageFeatures):
+            values, positions = features.pixels()
+        training, validation = (
+            Examples(values, positions[rows], *(part[rows] for part in labels))
+            for rows in (kept, held)
+        )
+
+        n_steps = self.max_epochs * count_steps(len(kept), self.batch_size)
+        bar = progress_bar(self.verbose, n_steps, type(self).__name__, "step")
+        with bar, seeded(seed, device):
+            with single_threaded():
+                module = self.build_module(features.view_shape(self.view), len(self.classes_))
+                objective = self._start(module, frozen, kept, training)
+            del frozen
+            precision = training_precision(features, device)
+            loop = Loop(self, objective, encoder, self.view, device, precision, seed, checkpoint)
+            loop.run(training, validation if self.early_stopping else None, bar)
 
         self.history_ = loop.history
         self.backbone_: Backbone | None = None if encoder is None else encoder.backbone
@@ -175,7 +169,21 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             self.backbone_.freeze()
         if checkpoint:
             checkpoint.remove()
-        return module.requires_grad_(False)
+        return module.requires_grad_(False), held
+
+    def _split(
+        self, frozen: Tensor, targets: np.ndarray, seed: int, hold_out: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if not hold_out:
+            return np.arange(len(targets)), np.arange(0)
+        vectors = frozen.mean(1) if self.view == "regions" else frozen
+        kept, held = hold_out_with_copies(vectors, targets, self.validation_fraction, seed)
+        if self.early_stopping and not len(held):
+            raise ValueError(
+                "early_stopping needs a class with two samples or more, not copies of one, to "
+                "hold out."
+            )
+        return kept, held
 
     def _start(self, module: Any, frozen: Tensor, kept: np.ndarray, rows: Examples) -> Objective:
         if not self._initializes():

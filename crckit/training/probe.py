@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crckit.labels import hold_out
+from crckit.copies import hold_out_with_copies
 from crckit.training.normalizer import Normalizer
 
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C
@@ -21,7 +21,7 @@ _UNTESTED_ODDS = 4.0  # when no class has a second sample to hold out
 class HeldOut(NamedTuple):
     """How a probe did on rows that it had not seen."""
 
-    odds: float  # the right rows over the wrong ones, each plus one
+    odds: float  # the weight of the right rows over that of the wrong ones, each plus one
     sharpness: float  # the factor on its logits, from 1 to 2, with the least log loss
 
 
@@ -39,27 +39,33 @@ class Probe(nn.Module):
 
     @torch.no_grad()
     def fit(
-        self, vectors_for: Callable[[np.ndarray], Tensor], targets: Tensor, weights: Tensor
+        self,
+        vectors: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        reshaped: Callable[[np.ndarray], Tensor] | None = None,
     ) -> HeldOut:
         """Solve at the strength whose log loss is least on held-out rows.
 
-        ``vectors_for(known)`` gives every row's vector, using the labels of the ``known`` rows
-        alone.
+        ``reshaped(known)`` gives what to classify in place of ``vectors``, using the labels of the
+        ``known`` rows alone.
         """
         seed = int(torch.randint(2**31 - 1, ()))
-        kept, held = hold_out(targets.cpu().numpy(), 0.2, seed)
-        rows = self._normalized(vectors_for(kept))
+        kept, held = hold_out_with_copies(vectors.cpu(), targets.cpu().numpy(), 0.2, seed)
+        rows = self._normalized(reshaped(kept) if reshaped else vectors)
         solution = rows.new_zeros(self.linear.out_features, rows.shape[1] + 1)
         strength, least, result = DEFAULT_STRENGTH, np.inf, HeldOut(_UNTESTED_ODDS, 1.0)
         candidates = STRENGTHS if len(held) >= _MIN_HELD_ROWS else (DEFAULT_STRENGTH,)
         for candidate in candidates if len(held) else ():
             trial = _solve(rows[kept], targets[kept], weights[kept], candidate, solution)
-            loss = float(_log_loss(rows[held], targets[held], weights[held], trial))
+            logits = _logits(rows[held], trial)
+            loss = float(_log_loss(logits, targets[held], weights[held]))
             if loss >= least:
                 break
             strength, least, solution = candidate, loss, trial
-            result = _judge(_logits(rows[held], trial), targets[held])
-        rows = self._normalized(vectors_for(np.arange(len(targets))))
+            result = _judge(logits, targets[held], weights[held])
+        if reshaped:
+            rows = self._normalized(reshaped(np.arange(len(targets))))
         solution = _solve(rows, targets, weights, strength, solution)
         self.linear.weight.copy_(solution[:, :-1])
         self.linear.bias.copy_(solution[:, -1])
@@ -70,10 +76,11 @@ class Probe(nn.Module):
         return self.normalizer(vectors)
 
 
-def _judge(logits: Tensor, targets: Tensor) -> HeldOut:
-    n_right = int((logits.argmax(1) == targets).sum())
-    sharpness = min(_SHARPNESSES, key=lambda s: float(F.cross_entropy(s * logits, targets)))
-    return HeldOut((n_right + 1) / (len(targets) - n_right + 1), sharpness)
+def _judge(logits: Tensor, targets: Tensor, weights: Tensor) -> HeldOut:
+    is_right = logits.argmax(1) == targets
+    odds = (weights[is_right].sum() + 1) / (weights[~is_right].sum() + 1)
+    sharpness = min(_SHARPNESSES, key=lambda s: float(_log_loss(s * logits, targets, weights)))
+    return HeldOut(float(odds), sharpness)
 
 
 def _solve(
@@ -92,7 +99,7 @@ def _solve(
     def cost() -> Tensor:
         optimizer.zero_grad()
         penalty = solution[:, :-1].square().sum() / (2 * strength * len(rows))
-        total = _log_loss(rows, targets, weights, solution) + penalty
+        total = _log_loss(_logits(rows, solution), targets, weights) + penalty
         total.backward()
         return total.detach()
 
@@ -100,8 +107,8 @@ def _solve(
     return solution.detach()
 
 
-def _log_loss(rows: Tensor, targets: Tensor, weights: Tensor, solution: Tensor) -> Tensor:
-    return (F.cross_entropy(_logits(rows, solution), targets, reduction="none") * weights).mean()
+def _log_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    return (F.cross_entropy(logits, targets, reduction="none") * weights).mean()
 
 
 def _logits(rows: Tensor, solution: Tensor) -> Tensor:

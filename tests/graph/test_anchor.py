@@ -54,3 +54,12 @@ def test_the_probes_odds_are_those_of_unseen_rows():
 
     right = model.probe(model.summarise(regions[200:])).argmax(1) == targets[200:]
     assert odds / (1 + odds) == pytest.approx(right.numpy().mean(), abs=0.15)
+
+
+def test_the_probes_odds_leave_out_a_class_of_no_weight():
+    targets = torch.arange(300) % 3
+    torch.manual_seed(0)
+    regions = (4 * torch.eye(64)[targets] + torch.randn(300, 64) / 4)[:, None]
+    model = HierGAT(64, [1], 3, head_dim=2)
+
+    assert model.initialize(regions, targets, 1.5 * (targets > 0)) > 20

@@ -108,12 +108,12 @@ def test_early_stopping_keeps_the_best_epoch():
 
 
 @pytest.mark.parametrize("name", ["hiergat", "linear"])
-def test_class_weights_favour_the_small_class(name):
+def test_the_default_does_not_ignore_a_small_class(name):
     X, y = classes([200, 10], 6, spread=2)
     queries = classes([1, 300], 6, seed=1, spread=2)
     plain, balanced = (
-        tiny.head(name, fine_tune=False, class_weight=weight).fit(X, y).score(*queries)
-        for weight in (None, "balanced")
+        tiny.head(name, fine_tune=False, **weighting).fit(X, y).score(*queries)
+        for weighting in ({"class_weight": None}, {})
     )
     assert balanced > plain + 0.2
 
