@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from crckit.inputs import (
     require_same_extractor,
     resolve_layer_sizes,
 )
-from crckit.labels import as_labels
+from crckit.labels import as_labels, many_classes_allowed
 from extractors.devices import (
     Device,
     device_after_loading,
@@ -147,8 +146,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
         y = as_labels(y)
         if len(y) != n_rows:
             raise ValueError(f"X has {n_rows} samples, but y has {len(y)} labels.")
-        with warnings.catch_warnings():  # many classes of few samples are normal here
-            warnings.filterwarnings("ignore", "The number of unique classes")
+        with many_classes_allowed():
             check_classification_targets(y)
         return y
 

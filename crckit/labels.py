@@ -1,5 +1,8 @@
 """Choosing and weighting rows by their class."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,14 @@ def as_labels(y: Any) -> np.ndarray:
     if hasattr(y, "to_numpy"):
         y = y.to_numpy()
     return column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
+
+
+@contextmanager
+def many_classes_allowed() -> Iterator[None]:
+    """Silence scikit-learn's guess that many classes of few samples are a regression target."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        yield
 
 
 def class_weights(class_weight: Any, classes: np.ndarray, targets: np.ndarray) -> np.ndarray:

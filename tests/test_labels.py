@@ -35,6 +35,14 @@ def test_class_weights_find_text_that_looks_like_a_number():
         class_weights({7: 3}, names, targets)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [CRCClassifier, ProbeClassifier])
+def test_two_samples_of_many_classes_raise_no_warning(kind):
+    X, y = classes([2] * 30, 16, spread=0.1)
+
+    assert kind().fit(X, y).score(X, y) > 0.9
+
+
 def test_the_probe_refuses_another_extractors_features(photos):
     probe = ProbeClassifier().fit(tiny.whole().transform(photos[0]), photos[1])
     with pytest.raises(ValueError, match="different extractor"):

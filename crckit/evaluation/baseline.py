@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from threadpoolctl import threadpool_limits
 
 from crckit.inputs import require_same_extractor
-from crckit.labels import as_labels
+from crckit.labels import as_labels, many_classes_allowed
 from crckit.training.probe import DEFAULT_STRENGTH, STRENGTHS
 from extractors.features import ImageFeatures
 
@@ -40,7 +40,8 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
             grid = {"C": STRENGTHS[::-1]}
             regression = GridSearchCV(regression, grid, cv=n_folds, error_score="raise")
         steps = Normalizer(), StandardScaler(with_std=False), Normalizer(), regression
-        with threadpool_limits(1, "blas"):  # NumPy's and SciPy's threads fight, tenfold slower
+        # NumPy's and SciPy's threads would fight, tenfold slower.
+        with threadpool_limits(1, "blas"), many_classes_allowed():
             self.pipeline_ = make_pipeline(*steps).fit(X, y)
         self.classes_, self.extractor_fingerprint_ = self.pipeline_.classes_, fingerprint
         return self

@@ -49,7 +49,10 @@ class Conditioner(nn.Module):
             rank = min(len(self.damping), len(residuals))
             _, lengths, directions = torch.svd_lowrank(residuals, rank)
             self.directions[:, :rank] = directions
-            self.damping[:rank] = 1 - (1 + lengths**2 / (_SHRINKAGE * mean_variance)).rsqrt()
+            # Among few residuals, every direction seen has this many times the mean by chance.
+            by_chance = rows.shape[1] / max(1, len(rows) - len(targets.unique()))
+            halving = max(_SHRINKAGE, by_chance) * mean_variance
+            self.damping[:rank] = 1 - (1 + lengths**2 / halving).rsqrt()
         self.normalizer.fit_length(self._damp(self.normalizer.centred(sample)))
 
     def forward(self, vectors: Tensor, length: float = 1.0) -> Tensor:

@@ -95,6 +95,15 @@ def test_the_conditioner_damps_what_varies_within_a_class():
     assert nuisance < 0.5 * telling
 
 
+def test_the_conditioner_spares_directions_that_few_samples_show_by_chance():
+    torch.manual_seed(0)
+    vectors, conditioner = torch.randn(20, 500), Conditioner(500)
+
+    conditioner.fit(vectors[:, None], vectors, torch.arange(20) // 2)
+
+    assert conditioner.damping.max() < 0.4
+
+
 def test_the_conditioner_takes_classes_of_one_sample():
     regions, conditioner = torch.rand(3, 2, 200), Conditioner(200)
 
