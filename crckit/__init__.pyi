@@ -1,6 +1,8 @@
 from .collaborative.crc import CRCClassifier as CRCClassifier
 from .collaborative.dml import DMLCRCClassifier as DMLCRCClassifier
 from .collaborative.dml import DMLProCRCClassifier as DMLProCRCClassifier
+from .collaborative.dml import MetricLearningHead as MetricLearningHead
+from .collaborative.head import CollaborativeHead as CollaborativeHead
 from .collaborative.layer import CollaborativeLayer as CollaborativeLayer
 from .collaborative.pcrc import PCRCClassifier as PCRCClassifier
 from .collaborative.procrc import ProCRCClassifier as ProCRCClassifier

@@ -1,13 +1,21 @@
 """Choosing and weighting rows by their class."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import check_array, column_or_1d
+
+from crckit.checks import check_number
+
+_IMAGINED_ROWS = 100  # "auto" counts each class as this much larger than it is
+_WEIGHTINGS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+    "auto": lambda counts: 1 + _IMAGINED_ROWS / counts,
+    "balanced": lambda counts: 1 / counts,
+    None: lambda counts: np.ones(len(counts)),
+}
 
 
 def as_labels(y: Any) -> np.ndarray:
@@ -27,16 +35,28 @@ def many_classes_allowed() -> Iterator[None]:
 
 def class_weights(class_weight: Any, classes: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Give each class's weight, scaled so that the rows' weights average one."""
-    names, by_number = classes.tolist(), class_weight
-    if isinstance(class_weight, dict):  # scikit-learn would take the label "007" for the number 7
-        by_number = {k: class_weight[name] for k, name in enumerate(names) if name in class_weight}
-        if len(by_number) < min(len(names), len(class_weight)):
-            unknown = [name for name in class_weight if name not in names]
-            raise ValueError(f"class_weight names {unknown}, which are not among the labels.")
-    weights = compute_class_weight(by_number, classes=np.arange(len(names)), y=targets)
-    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
-        raise ValueError(f"class_weight must hold weights of at least 0; got {class_weight!r}.")
+    counts = np.bincount(targets, minlength=len(classes))
+    if isinstance(class_weight, dict):
+        weights = _named_weights(class_weight, classes.tolist())
+    elif isinstance(class_weight, str | None) and class_weight in _WEIGHTINGS:
+        weights = _WEIGHTINGS[class_weight](counts)
+    else:
+        raise ValueError(
+            f"class_weight must be 'auto', 'balanced', a dict or None; got {class_weight!r}."
+        )
     return weights / weights[targets].mean()
+
+
+def _named_weights(by_name: dict[Any, Any], names: list[Any]) -> np.ndarray:
+    unknown = [name for name in by_name if name not in names]
+    if unknown and not all(name in by_name for name in names):  # a fold may lack some classes
+        raise ValueError(f"class_weight names {unknown}, which are not among the labels.")
+    weights = [by_name.get(name, 1) for name in names]
+    for weight in weights:
+        check_number("Each weight in class_weight", weight, zero=True)
+    if not any(weights):
+        raise ValueError(f"class_weight needs a weight above 0; got {by_name!r}.")
+    return np.array(weights, dtype=float)
 
 
 def shuffled_ranks(targets: np.ndarray, seed: int) -> np.ndarray:

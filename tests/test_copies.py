@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.pipeline import make_pipeline
 
 from crckit import HierGAT
@@ -23,7 +24,7 @@ def bursts(X, y, length, seed=0):
 
 @given(SIZES, st.floats(0, 0.9), st.integers(0, 99))
 def test_a_burst_stays_on_one_side(sizes, fraction, seed):
-    X, y, sources = bursts(*classes([*sizes, 5], 64, seed), 3)
+    X, y, sources = bursts(*classes([*sizes, 30], 64, seed), 3)
 
     kept, held = hold_out_with_copies(torch.tensor(X), y, fraction, seed)
 
@@ -34,11 +35,22 @@ def test_a_burst_stays_on_one_side(sizes, fraction, seed):
 
 @given(SIZES, st.integers(0, 99), st.sampled_from([0, 1000]))
 def test_distinct_rows_split_as_usual(sizes, seed, offset):
-    X, y = classes(sizes, 64, seed)
+    X, y = classes(sizes, 256, seed)
 
     _, held = hold_out_with_copies(torch.tensor(X + offset).float(), y, 0.3, seed)
 
     np.testing.assert_array_equal(held, hold_out(y, 0.3, seed)[1])
+
+
+@pytest.mark.parametrize("load", [load_wine, load_breast_cancer, load_digits])
+def test_correlated_features_give_up_about_the_share_asked_of_each_class(load):
+    X, y = load(return_X_y=True)
+    X[0] *= 100
+
+    for seed in range(5):
+        _, held = hold_out_with_copies(torch.tensor(X), y, 0.2, seed)
+
+        np.testing.assert_allclose(np.bincount(y[held]) / np.bincount(y), 0.2, atol=0.15)
 
 
 def test_copies_far_apart_in_a_large_class_are_found():

@@ -27,6 +27,23 @@ def test_pandas_labels_keep_their_values(kind, names, dtype):
     assert evaluate(head, X, labels).accuracy == 1
 
 
+def test_automatic_weights_even_out_small_classes_and_leave_large_ones():
+    sizes = np.array([2, 20, 2000, 20000])
+
+    masses = sizes * class_weights("auto", np.arange(4), np.arange(4).repeat(sizes))
+
+    np.testing.assert_allclose(masses[1::2] / masses[::2], [120 / 102, 20100 / 2100])
+
+
+@pytest.mark.parametrize("name", ["linear", "crc"])
+@pytest.mark.parametrize("weight", ["even", [1, 2], {0: "a"}, {0: -1}, {0: 0, 1: 0}])
+def test_a_bad_class_weight_is_named(name, weight):
+    head = tiny.head(name, class_weight=weight, **{"fine_tune": False} if name == "linear" else {})
+
+    with pytest.raises(ValueError, match=r"class_weight (must|needs)"):
+        head.fit(*classes([5, 5], 4))
+
+
 def test_class_weights_find_text_that_looks_like_a_number():
     names, targets = np.array(["007", "10"]), np.array([0, 1])
 

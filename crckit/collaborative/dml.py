@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -37,9 +36,9 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
     """A collaborative head under a learned Mahalanobis metric Σ, which can fine-tune through it.
 
     It is its base method on rows whitened by ``Σ^(−metric_share_ / 2)``. When it fine-tunes,
-    ``validation_fraction`` of the images never train the backbone, and choose the share and the
-    temperature; ``alpha_`` too if there are 500 of them. The final dictionary holds every
-    image, from the final backbone.
+    about ``validation_fraction`` of the images never train the backbone, and choose the share, the
+    temperature and ``alpha_``. With fewer than 500 of them, share 0 keeps the frozen features'
+    ``alpha_``. The final dictionary holds every image, from the final backbone.
 
     Parameters
     ----------
@@ -70,7 +69,6 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
         be far too high on images that trained the backbone.
     """
 
-    class_weight: Any = "auto"
     learning_rate: float = 1.5e-3
     metric_penalty: float = 1.0
     metric_share: float | str = "auto"

@@ -8,7 +8,7 @@ from torch import Tensor
 from crckit.collaborative.dictionary import Dictionary
 from crckit.collaborative.rules import class_scores
 from crckit.collaborative.solvers import Solver
-from crckit.copies import ROUNDING, near_copy_share
+from crckit.copies import near_copy_limit
 from crckit.labels import pick_evenly
 
 MAX_GROUP = 64
@@ -79,7 +79,7 @@ def _near_copies(dictionary: Dictionary, positions: Tensor) -> tuple[Tensor, Ten
     centres = torch.cat([block.sum(1).square().sum(1) / block.shape[1] for block in blocks])
     freedom = max(1, len(squared) - dictionary.n_classes)
     typical = 2 * float(((totals - centres) / scales**2).sum()) / freedom
-    limits = (max(near_copy_share(width) * typical, ROUNDING) * scales**2).tolist()
+    limits = (near_copy_limit(typical, width) * scales**2).tolist()
 
     neighbours = positions[:, None].repeat(1, MAX_GROUP)
     sizes = torch.ones_like(positions)

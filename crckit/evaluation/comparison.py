@@ -65,10 +65,10 @@ def compare(
     Returns
     -------
     DataFrame
-        A row for each head, with the mean over folds of ``accuracy``, ``top_5_accuracy``,
-        ``log_loss``, ``fit_time`` and ``predict_time`` (seconds, without cached extraction), and
-        ``accuracy_std``, ``fine_tuned`` and ``p_value``. That is Nadeau and Bengio's corrected
-        paired t-test against the most accurate head, two-sided; the best itself has 1.
+        A row for each head, with the mean over folds of ``accuracy``, ``balanced_accuracy``,
+        ``top_5_accuracy``, ``log_loss``, ``fit_time`` and ``predict_time`` (seconds, without cached
+        extraction), and ``accuracy_std``, ``fine_tuned`` and ``p_value``. That is Nadeau and
+        Bengio's corrected paired t-test against the most accurate head, two-sided; the best has 1.
         ``attrs["fold_accuracy"]`` holds each fold's accuracy.
     """
     if images is None or labels is None:
@@ -156,6 +156,7 @@ def _score(
     has_probabilities = hasattr(head, "predict_proba")
     return {
         "accuracy": is_right.mean(),
+        "balanced_accuracy": pd.Series(is_right).groupby(labels[test]).mean().mean(),
         f"top_{top_k}_accuracy": evaluation.top_k_accuracy(top_k) if _ranks(head) else np.nan,
         "log_loss": evaluation.log_loss if has_probabilities else np.nan,
         "fit_time": fitted - start,

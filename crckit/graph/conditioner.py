@@ -9,7 +9,7 @@ from crckit.training.normalizer import Normalizer
 
 _ROOT_KNEE = 0.03  # of the mean feature: below it the root turns linear, so its slope is finite
 _DAMPED_DIRECTIONS = 128
-_SHRINKAGE = 3.0  # a direction keeps half its variance when it has this many times the mean
+_SHRINKAGE = 3.0  # a direction with this many times the mean variance keeps half of it, or more
 _SAMPLE_VALUES = 2**24
 
 

@@ -4,6 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from extractors.files import replacing
@@ -15,6 +16,16 @@ class Checkpoint:
     def __init__(self, folder: str | PathLike[str], fit_name: str) -> None:
         self.path = Path(folder).expanduser().absolute() / f"{fit_name}.checkpoint"
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._held: list[int] = []
+
+    def keep_holding(self, held: np.ndarray) -> np.ndarray:
+        """Give the rows that an unfinished fit held out, or else ``held``, and remember them.
+
+        The choice follows the features, which another device or precision rounds differently.
+        """
+        state = self.read()
+        self._held = state["held"] if state else held.tolist()
+        return np.array(self._held, dtype=int)
 
     def read(self) -> dict[str, Any] | None:
         if not self.path.exists():
@@ -26,7 +37,7 @@ class Checkpoint:
 
     def write(self, state: dict[str, Any]) -> None:
         with replacing(self.path) as partial:
-            torch.save(state, partial)
+            torch.save({**state, "held": self._held}, partial)
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)

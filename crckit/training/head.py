@@ -63,11 +63,12 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     augment, flip : bool, default=True
         Rotate, zoom and shift pictures at random while fine-tuning; and mirror them too.
     label_smoothing : float, default=0.0
-    class_weight : "balanced", dict or None, default="balanced"
-        ``"balanced"`` makes each class count equally, so that rare ones are not ignored.
+    class_weight : "auto", "balanced", dict or None, default="auto"
+        ``"auto"`` weights a class of n rows by ``1 + 100 / n``: small classes count about equally,
+        and large ones by their size. The DML heads read it as :class:`CollaborativeHead` does.
     early_stopping : bool, default=False
-        Hold out ``validation_fraction`` of the rows, stop when their loss has not fallen for
-        ``n_iter_no_change`` epochs, and keep the best epoch. Near-copies are held out together.
+        Hold out about ``validation_fraction`` of the rows, with their near-copies; stop when their
+        loss has not fallen for ``n_iter_no_change`` epochs, and keep the best epoch.
     validation_fraction : float, default=0.1
     n_iter_no_change : int, default=3
     checkpoint : folder or None, default=None
@@ -87,7 +88,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         The tuned copy of the backbone.
     history_ : list of dict
         Each epoch's ``loss`` and ``learning_rate``; with early stopping, ``validation_loss`` and
-        ``validation_accuracy`` too.
+        ``validation_accuracy`` too. The losses are weighted by class.
     """
 
     @abstractmethod
@@ -143,7 +144,8 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             features = ready_for_training(features.decoded(), seed)
             encoder = with_own_backbone(features, self.trainable_stages).encoder
         frozen = self._frozen_view(features, encoder is None or hold_out or self._initializes())
-        kept, held = self._split(frozen, targets, seed, hold_out)
+        held = self._held_rows(frozen, targets, seed, checkpoint) if hold_out else np.arange(0)
+        kept = np.setdiff1d(np.arange(len(targets)), held)
         values, positions = frozen, torch.arange(len(targets))
         if encoder is not None and isinstance(features, ImageFeatures):
             values, positions = features.pixels()
@@ -171,19 +173,17 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             checkpoint.remove()
         return module.requires_grad_(False), held
 
-    def _split(
-        self, frozen: Tensor, targets: np.ndarray, seed: int, hold_out: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        if not hold_out:
-            return np.arange(len(targets)), np.arange(0)
+    def _held_rows(
+        self, frozen: Tensor, targets: np.ndarray, seed: int, checkpoint: Checkpoint | None
+    ) -> np.ndarray:
         vectors = frozen.mean(1) if self.view == "regions" else frozen
-        kept, held = hold_out_with_copies(vectors, targets, self.validation_fraction, seed)
+        _, held = hold_out_with_copies(vectors, targets, self.validation_fraction, seed)
         if self.early_stopping and not len(held):
             raise ValueError(
                 "early_stopping needs a class with two samples or more, not copies of one, to "
                 "hold out."
             )
-        return kept, held
+        return checkpoint.keep_holding(held) if checkpoint else held
 
     def _start(self, module: Any, frozen: Tensor, kept: np.ndarray, rows: Examples) -> Objective:
         if not self._initializes():

@@ -24,7 +24,7 @@ class Recipe:
     augment: bool = True
     flip: bool = True
     label_smoothing: float = 0.0
-    class_weight: Any = "balanced"
+    class_weight: Any = "auto"
     early_stopping: bool = False
     validation_fraction: float = 0.1
     n_iter_no_change: int = 3

@@ -132,6 +132,16 @@ def test_autograd_equals_the_analytic_gradients(n_features):
     np.testing.assert_allclose(found, 2 * rest.T @ (rest @ X) @ inverse, atol=1e-8)
 
 
+def test_the_validation_score_is_near_chance_on_random_labels():
+    pictures = np.random.default_rng(0).integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
+    images, labels = np.tile(pictures, (2, 1, 1, 1)), np.arange(80) % 4  # each one twice
+    head = tiny.head("dml-crc", max_epochs=4, validation_fraction=0.4, augment=False)
+
+    model = make_pipeline(tiny.whole(), head).fit(images, labels)
+
+    assert head.validation_score_ < 0.6 < model.score(images, labels)
+
+
 @pytest.mark.parametrize("loss", ["discriminative", "reconstruction"])
 def test_the_dictionary_comes_from_the_final_backbone(photos, loss):
     head = tiny.head("dml-crc", loss=loss, metric_share=0, fit_intercept=False)

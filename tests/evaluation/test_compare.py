@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, log_loss, top_k_accuracy_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
@@ -125,3 +126,11 @@ def test_an_unknown_label_is_a_mistake():
     assert result.accuracy == result.top_k_accuracy(2) == pytest.approx(2 / 3)
     assert result.unknown_labels == ["z"] and result.worst_mistakes(5).tolist() == [1]
     assert result.calibration_error == pytest.approx((0.8 + 0.3) / 3)
+
+
+def test_balanced_accuracy_shows_a_head_that_ignores_a_small_class():
+    X, y = np.arange(40.0)[:, None], np.repeat(["common", "rare"], [36, 4])
+
+    row = compare([DummyClassifier()], X, y, extractor="passthrough", cv=2).iloc[0]
+
+    assert (row["accuracy"], row["balanced_accuracy"]) == pytest.approx((0.9, 0.5))

@@ -58,6 +58,19 @@ def test_an_interrupted_fit_resumes_to_the_same_model(photos, tmp_path, monkeypa
     np.testing.assert_array_equal(resumed.predict_proba(photos[0]), expected)
 
 
+def test_a_resumed_fit_holds_out_the_same_rows(photos, tmp_path, monkeypatch):
+    expected = fitted(photos, "dml-crc", max_epochs=3).predict_proba(photos[0])
+    fail_at_step(monkeypatch, 10, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fitted(photos, "dml-crc", max_epochs=3, checkpoint=tmp_path)
+    another_split = None, np.array([0, 1, 10, 11, 20, 21])  # as other rounding could give
+    monkeypatch.setattr("crckit.training.head.hold_out_with_copies", lambda *_: another_split)
+
+    resumed = fitted(photos, "dml-crc", max_epochs=3, checkpoint=tmp_path)
+
+    np.testing.assert_array_equal(resumed.predict_proba(photos[0]), expected)
+
+
 def test_a_checkpoint_needs_a_fixed_seed(photos, tmp_path):
     with pytest.raises(ValueError, match="integer random_state"):
         fitted(photos, "dml-crc", checkpoint=tmp_path, random_state=None)
@@ -108,14 +121,14 @@ def test_early_stopping_keeps_the_best_epoch():
 
 
 @pytest.mark.parametrize("name", ["hiergat", "linear"])
-def test_the_default_does_not_ignore_a_small_class(name):
-    X, y = classes([200, 10], 6, spread=2)
-    queries = classes([1, 300], 6, seed=1, spread=2)
-    plain, balanced = (
+def test_the_default_does_not_ignore_small_classes(name):
+    X, y = classes([30, 3] * 8, 128, spread=1.5)
+    queries = classes([40] * 16, 128, seed=1, spread=1.5)
+    plain, weighted = (
         tiny.head(name, fine_tune=False, **weighting).fit(X, y).score(*queries)
         for weighting in ({"class_weight": None}, {})
     )
-    assert balanced > plain + 0.2
+    assert weighted > plain + 0.03
 
 
 @pytest.mark.parametrize(
