@@ -16,7 +16,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from crckit.checks import check_count, check_option
 from crckit.evaluation.baseline import whole_image_vectors
 from crckit.evaluation.folds import corrected_p_value, make_folds
-from crckit.evaluation.scores import Evaluation
+from crckit.evaluation.scores import Evaluation, mean_over_classes
 from crckit.head import Head
 from crckit.labels import as_labels
 from crckit.pipelines import steps_of
@@ -156,7 +156,7 @@ def _score(
     has_probabilities = hasattr(head, "predict_proba")
     return {
         "accuracy": is_right.mean(),
-        "balanced_accuracy": pd.Series(is_right).groupby(labels[test]).mean().mean(),
+        "balanced_accuracy": mean_over_classes(is_right, labels[test]),
         f"top_{top_k}_accuracy": evaluation.top_k_accuracy(top_k) if _ranks(head) else np.nan,
         "log_loss": evaluation.log_loss if has_probabilities else np.nan,
         "fit_time": fitted - start,

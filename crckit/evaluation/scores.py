@@ -54,7 +54,7 @@ class Evaluation:
 
     @property
     def balanced_accuracy(self) -> float:
-        return float(pd.Series(self.is_right).groupby(self.labels).mean().mean())
+        return mean_over_classes(self.is_right, self.labels)
 
     @property
     def log_loss(self) -> float:
@@ -103,3 +103,7 @@ def evaluate(model: Any, images: Any, labels: Any) -> Evaluation:
             f"classes begin {evaluation.classes[:3].tolist()}."
         )
     return evaluation
+
+
+def mean_over_classes(values: np.ndarray, labels: np.ndarray) -> float:
+    return float(pd.Series(values).groupby(labels).mean().mean())

@@ -121,6 +121,17 @@ def test_early_stopping_keeps_the_best_epoch():
 
 
 @pytest.mark.parametrize("name", ["hiergat", "linear"])
+def test_class_weights_favour_the_small_class(name):
+    X, y = classes([200, 10], 6, spread=2)
+    queries = classes([1, 300], 6, seed=1, spread=2)
+    plain, balanced = (
+        tiny.head(name, fine_tune=False, class_weight=weight).fit(X, y).score(*queries)
+        for weight in (None, "balanced")
+    )
+    assert balanced > plain + 0.2
+
+
+@pytest.mark.parametrize("name", ["hiergat", "linear"])
 def test_the_default_does_not_ignore_small_classes(name):
     X, y = classes([30, 3] * 8, 128, spread=1.5)
     queries = classes([40] * 16, 128, seed=1, spread=1.5)
