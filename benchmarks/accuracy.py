@@ -15,8 +15,8 @@ import numpy as np
 from sklearn.pipeline import make_pipeline
 
 import crckit
+from crckit.base.labels import pick_evenly
 from crckit.cli import options
-from crckit.labels import pick_evenly
 
 
 @click.command(help=__doc__)

@@ -9,48 +9,18 @@ from typing import Any
 
 import torch
 from sklearn.pipeline import make_pipeline
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from torch_geometric.nn import GATConv, dense_mincut_pool
 
 import crckit
 from benchmarks import peers
+from benchmarks.literal import LiteralModel
 from benchmarks.photos import CALLS, XCEPTION, sample
 from benchmarks.timing import Run, report, share_of_limit, timed
 from crckit.training.replay import ReplayedStep
-from extractors.decoding import preview
-from extractors.devices import autocast, resolve_precision
-from extractors.regions import GRID, make_layout
-
-
-class LiteralModel(nn.Module):
-    """Upsample, crop, and torch_geometric's layers on edge lists."""
-
-    def __init__(self, n_classes: int) -> None:
-        super().__init__()
-        layout = make_layout(52, 3)
-        self.boxes = [[round(edge * GRID) for edge in box] for box in layout.boxes]
-        self.sizes = list(layout.layer_sizes)
-        self.backbone: Any = peers.timm_model(XCEPTION)
-        self.attention = nn.ModuleList(GATConv(2048, 512, 3, dropout=0.2) for _ in self.sizes)
-        self.assign, self.readout = nn.Linear(1536, 8), nn.Linear(1536, 2 * n_classes)
-        self.adjacency = nn.Buffer(torch.block_diag(*(torch.ones(n, n) for n in self.sizes)))
-
-    def forward(self, images: Tensor) -> Tensor:
-        maps = F.interpolate(self.backbone.forward_features(images), GRID, mode="bilinear")
-        regions = torch.stack([maps[..., y:b, x:r].mean((2, 3)) for x, y, r, b in self.boxes], 1)
-        layers = []
-        for attend, layer in zip(self.attention, regions.split(self.sizes, 1), strict=True):
-            complete = layer.new_ones(layer.shape[1], layer.shape[1])
-            edges = torch.block_diag(*[complete] * len(layer)).nonzero().T
-            layers.append(attend(layer.flatten(0, 1), edges).unflatten(0, layer.shape[:2]))
-        nodes = F.elu(torch.cat(layers, 1))
-        clusters, _, cut, orthogonality = dense_mincut_pool(
-            nodes, self.adjacency, self.assign(nodes)
-        )
-        self.penalty = cut + orthogonality
-        return F.glu(self.readout(clusters)).sum(1)
+from extractors.reading.decoding import preview
+from extractors.runtime.devices import autocast, resolve_precision
 
 
 def train(make: Any, photos: Any, batch_size: int, epochs: int, device: str, tuned: bool) -> Any:
@@ -93,7 +63,9 @@ def run(data: Path, device: str, n_classes: int = 37, per_class: int = 20, epoch
         model = make_pipeline(crckit.XceptionRegions(weights=None, device=device), head)
         ours = timed(partial(model.fit, *photos))
         loop = partial(train, photos=photos, batch_size=batch_size, epochs=epochs, device=device)
-        literal = timed(partial(loop, partial(LiteralModel, n_classes), tuned=False))
+        literal = timed(
+            partial(loop, lambda: LiteralModel(peers.timm_model(XCEPTION), n_classes), tuned=False)
+        )
         linear = timed(partial(loop, partial(peers.timm_model, XCEPTION, n_classes), tuned=True))
         work = f"Fine-tuning Xception and the graph head, batch {batch_size}"
         rate = f"{epochs * len(photos[0]) / ours.seconds:.0f} images/s; "

@@ -11,9 +11,9 @@ from sklearn.pipeline import make_pipeline
 import crckit
 from benchmarks import peers
 from benchmarks.timing import Run, report, timed
-from crckit.labels import pick_evenly
-from extractors.decoding import preview
-from extractors.devices import resolve_device, resolve_precision
+from crckit.base.labels import pick_evenly
+from extractors.reading.decoding import preview
+from extractors.runtime.devices import resolve_device, resolve_precision
 from extractors.transformers import DEFAULT_BACKBONE
 
 XCEPTION, RESNET = "legacy_xception", "resnet18.a1_in1k"

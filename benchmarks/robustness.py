@@ -11,8 +11,8 @@ import numpy as np
 from sklearn.model_selection import GridSearchCV
 
 import crckit
+from crckit.base.labels import shuffled_ranks
 from crckit.cli import options
-from crckit.labels import shuffled_ranks
 
 ALPHAS = [0.001, 0.01, 0.1, 1, 10]
 GRIDS = {"crc": {"alpha": ALPHAS, "rule": ["residual", "regularized"]}, "procrc": {"alpha": ALPHAS}}

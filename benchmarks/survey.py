@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 import crckit
 from benchmarks.photos import RESNET
 from benchmarks.solvers import blobs
-from crckit.registry import OURS, create
+from crckit.base.registry import OURS, create
 
 
 def memory_in_use() -> int:

@@ -9,15 +9,20 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from torch import nn
 
-from extractors.backbone import Backbone
-from extractors.cache import CacheOption, resolve_cache
-from extractors.devices import Device, device_after_loading, resolve_device, resolve_precision
-from extractors.encoder import Encoder
-from extractors.features import ImageFeatures
-from extractors.images import as_images
-from extractors.inference import AUTO_BATCH_SIZES, Runtime
-from extractors.regions import Layout, make_layout
-from extractors.weights import Weights, load_backbone
+from extractors.features.cache import CacheOption, resolve_cache
+from extractors.features.inference import AUTO_BATCH_SIZES, Runtime
+from extractors.features.lazy_array import ImageFeatures
+from extractors.networks.backbone import Backbone
+from extractors.networks.encoder import Encoder
+from extractors.networks.regions import Layout, make_layout
+from extractors.networks.weights import Weights, load_backbone
+from extractors.reading.images import as_images
+from extractors.runtime.devices import (
+    Device,
+    device_after_loading,
+    resolve_device,
+    resolve_precision,
+)
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 

@@ -11,7 +11,8 @@ from hypothesis import settings
 from PIL import Image
 
 from crckit import clear_cache, load_images
-from extractors import decoding, features
+from extractors.features import lazy_array
+from extractors.reading import decoding
 
 matplotlib.use("Agg")
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
@@ -47,7 +48,7 @@ def photos(photo_folder):
 @pytest.fixture
 def counts(monkeypatch):
     """How many images are decoded, and go through a frozen backbone, from an empty cache."""
-    tally, decode, encode = Counter(), decoding.decode, features.encode
+    tally, decode, encode = Counter(), decoding.decode, lazy_array.encode
 
     def counted_decode(*arguments):
         with lock:
@@ -61,7 +62,7 @@ def counts(monkeypatch):
 
     lock = threading.Lock()
     monkeypatch.setattr(decoding, "decode", counted_decode)
-    monkeypatch.setattr(features, "encode", counted_encode)
+    monkeypatch.setattr(lazy_array, "encode", counted_encode)
     clear_cache()
     return tally
 

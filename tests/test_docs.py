@@ -8,7 +8,8 @@ import matplotlib.pyplot as plt
 import pytest
 
 import crckit
-from extractors import transformers, weights
+from extractors import transformers
+from extractors.networks import weights
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

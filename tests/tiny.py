@@ -1,7 +1,7 @@
 """Small extractors and heads, on a real timm architecture with random weights."""
 
 import crckit
-from crckit.registry import create
+from crckit.base.registry import create
 
 BACKBONE = {"backbone": "test_resnet", "weights": None, "image_size": 64, "precision": "float32"}
 TRAINABLE = ["hiergat", "linear", "dml-crc", "dml-procrc"]

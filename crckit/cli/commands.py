@@ -7,11 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import click
+lazy from sklearn.pipeline import make_pipeline
 
 import crckit
+from crckit.base.registry import OURS
 from crckit.cli import options
 from crckit.cli.output import check_output, emit, note
-from crckit.registry import OURS
+lazy from crckit.base.pipelines import steps_of
+lazy from crckit.cli.demo import run_demo
+lazy from crckit.evaluation.scores import ranked
+lazy from crckit.saving.file import check_can_save
+lazy from extractors.reading.datasets import find_images
 
 
 class OneLineErrors(click.Group):
@@ -22,7 +28,7 @@ class OneLineErrors(click.Group):
             warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
             try:
                 return super().invoke(context)
-            except (BrokenPipeError, click.exceptions.Exit, click.Abort):
+            except BrokenPipeError, click.exceptions.Exit, click.Abort:
                 raise
             except click.UsageError as error:
                 note(f"Error: {error.format_message()}")
@@ -54,10 +60,6 @@ def fit(folder: Path, output: Path, head: str, **settings: Any) -> None:
     """Train on FOLDER and save the model."""
     images, labels = crckit.load_images(folder)
     check_output(output, [folder, settings["weights"], *images])
-    from sklearn.pipeline import make_pipeline
-
-    from crckit.saving.file import check_can_save
-
     extractor, heads = options.build([head], **settings)
     model = make_pipeline(extractor.fit(), *heads)
     check_can_save(model)
@@ -76,12 +78,8 @@ def predict(
     model: Path, device: str, paths: list[Path], top_k: int, style: str | None, output: Path | None
 ) -> None:
     """Classify PATHS: images, or folders of them."""
-    from extractors.datasets import find_images
-
     images = find_images(paths)
     check_output(output, [model, *images])
-    from crckit.evaluation.scores import ranked
-
     fitted = _load(model, device)
     probabilities, classes = fitted.predict_proba(images), fitted.classes_.tolist()
     rows: list[dict[str, Any]] = [{"path": str(image)} for image in images]
@@ -152,16 +150,10 @@ def demo(folder: Path | None) -> None:
 
     It uses a sample of FOLDER, or else scikit-learn's handwritten digits.
     """
-    from crckit.cli.demo import run_demo
-
     emit(run_demo(folder), "table", None)
 
 
 def _load(path: Path, device: str) -> Any:
-    from sklearn.pipeline import make_pipeline
-
-    from crckit.pipelines import steps_of
-
     steps = steps_of(crckit.load(path))
     if not isinstance(steps[0], crckit.Extractor) or not isinstance(steps[-1], crckit.Head):
         raise ValueError(f"{path} does not hold both an extractor and a head. Use it from Python.")

@@ -9,8 +9,8 @@ from sklearn.datasets import load_digits
 from sklearn.pipeline import make_pipeline
 
 import crckit
+from crckit.base.labels import hold_out, pick_evenly
 from crckit.cli.output import Rows, note
-from crckit.labels import hold_out, pick_evenly
 
 BACKBONE = "resnet18.a1_in1k"
 MAX_TRAINING_PHOTOS, MAX_TEST_PHOTOS = 600, 300

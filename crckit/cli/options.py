@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from crckit.registry import OURS, create
+from crckit.base.registry import OURS, create
 
 _EXTRACTOR_OPTIONS = ("backbone", "weights", "image_size", "cache", "device")
 _HEAD_OPTIONS = ("max_epochs", "batch_size", "checkpoint")
@@ -97,5 +97,5 @@ def _set(name: str, value: Any, estimators: list[Any], required: bool = True) ->
 def _value(text: str) -> Any:
     try:
         return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return text

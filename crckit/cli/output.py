@@ -7,13 +7,13 @@ import math
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import click
 
-from extractors.files import replacing, writable_path
+from extractors.runtime.files import replacing, writable_path
 
-Rows: TypeAlias = list[dict[str, Any]]
+type Rows = list[dict[str, Any]]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
@@ -51,7 +51,9 @@ def _as_table(rows: Rows) -> str:
         for row in rows
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in cells)
+    return "".join(
+        "  ".join(map(str.ljust, line, widths, strict=False)).rstrip() + "\n" for line in cells
+    )
 
 
 def _as_csv(rows: Rows) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crckit.collaborative.calibration import transformed
+from crckit.base.calibration import transformed
 from crckit.collaborative.coder import Coder
 from crckit.collaborative.layer import CollaborativeLayer
 from crckit.collaborative.metric import Metric

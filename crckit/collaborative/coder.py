@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crckit.base.calibration import transformed
 from crckit.collaborative import rules
-from crckit.collaborative.calibration import transformed
 from crckit.collaborative.dictionary import Dictionary, unit_rows
 from crckit.collaborative.screening import best_classes
 from crckit.collaborative.solvers import Solver, solve

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sklearn.utils.multiclass import unique_labels
 
-from crckit.checks import check_number, check_option
+from crckit.base.checks import check_number, check_option
 from crckit.collaborative.head import CollaborativeHead
 
 RULES = ("residual", "regularized")

@@ -8,7 +8,9 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from crckit.checks import check_count, check_number, check_option
+from crckit.base.checks import check_count, check_number, check_option
+from crckit.base.copies import hold_out_with_copies
+from crckit.base.inputs import Features
 from crckit.collaborative.bank import BankObjective, FeatureBank
 from crckit.collaborative.coder import Coder
 from crckit.collaborative.crc import RidgeCodedHead
@@ -17,11 +19,9 @@ from crckit.collaborative.head import CollaborativeHead
 from crckit.collaborative.metric import Metric, settle
 from crckit.collaborative.procrc import ProCRCClassifier
 from crckit.collaborative.selection import Outcome, Plan, sure_gain
-from crckit.copies import hold_out_with_copies
-from crckit.inputs import Features
 from crckit.training.head import TrainableHead
 from crckit.training.tuning import will_fine_tune
-from extractors.features import ImageFeatures
+from extractors.features.lazy_array import ImageFeatures
 from extractors.transformers import draw_seed
 
 SHARES = (0.5, 1.0)

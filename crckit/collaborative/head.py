@@ -10,14 +10,14 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from crckit.checks import check_count, check_number, check_option
+from crckit.base.checks import check_count, check_number, check_option
+from crckit.base.head import Head
+from crckit.base.inputs import Features
+from crckit.base.labels import class_weights
 from crckit.collaborative.coder import Coder
 from crckit.collaborative.selection import SEARCH_TRIALS, Outcome, Plan, fit_coders
 from crckit.collaborative.trials import make_trials
-from crckit.head import Head
-from crckit.inputs import Features
-from crckit.labels import class_weights
-from extractors.devices import explain_out_of_memory, resolve_device
+from extractors.runtime.devices import explain_out_of_memory, resolve_device
 
 _EXPLAINED_VALUES = 2**24
 

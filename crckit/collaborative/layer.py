@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from crckit.checks import check_number, check_option
+from crckit.base.checks import check_number, check_option
 from crckit.collaborative.dictionary import Dictionary, class_order
 from crckit.collaborative.rules import class_scores
 from crckit.collaborative.solvers import Solver, solve

@@ -30,7 +30,7 @@ class Metric:
     floor: float
 
     @classmethod
-    def identity(cls, like: Tensor) -> "Metric":
+    def identity(cls, like: Tensor) -> Metric:
         return cls(like.new_empty(0, like.shape[1]), like.new_empty(0), 1.0)
 
     def power(self, rows: Tensor, exponent: float) -> Tensor:

@@ -10,11 +10,11 @@ from scipy.optimize import nnls
 from torch import Tensor
 from torch.nn import functional as F
 
-from crckit.checks import check_option
-from crckit.collaborative.calibration import calibrate
+from crckit.base.calibration import calibrate
+from crckit.base.checks import check_option
 from crckit.collaborative.crc import RidgeCodedHead
 from crckit.collaborative.selection import Outcome
-from extractors.encoder import View
+from extractors.networks.encoder import View
 
 _SOFTENINGS = (1.0, 0.3, 0.1)
 _TIE_BREAK = 1e-9

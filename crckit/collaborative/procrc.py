@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from crckit.checks import check_number, check_option
+from crckit.base.checks import check_number, check_option
 from crckit.collaborative.head import CollaborativeHead
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crckit.collaborative.calibration import TRANSFORMS, calibrate
+from crckit.base.calibration import TRANSFORMS, calibrate
 from crckit.collaborative.coder import Coder
 from crckit.collaborative.dictionary import Dictionary, class_order, unit_rows, working_dtype
 from crckit.collaborative.solvers import cheapest_form, solve

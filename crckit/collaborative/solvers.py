@@ -18,7 +18,7 @@ from torch import Tensor
 
 from crckit.collaborative.dictionary import Dictionary
 from crckit.collaborative.products import CACHED_VALUES, gram, inner
-from extractors.devices import free_memory
+from extractors.runtime.devices import free_memory
 
 _MAX_FLOAT32_CONDITION = 1e5  # past it, float32 would change labels
 _CLASSES_AT_ONCE = 8  # that a CPU rebuilds a full chunk of queries from

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from crckit.base.copies import near_copy_limit
+from crckit.base.labels import pick_evenly
 from crckit.collaborative.dictionary import Dictionary
 from crckit.collaborative.rules import class_scores
 from crckit.collaborative.solvers import Solver
-from crckit.copies import near_copy_limit
-from crckit.labels import pick_evenly
 
 MAX_GROUP = 64
 _BANDWIDTH = 0.3  # of the margins' spread

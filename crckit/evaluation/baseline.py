@@ -11,10 +11,10 @@ from sklearn.preprocessing import Normalizer, StandardScaler
 from sklearn.utils.validation import check_is_fitted, validate_data
 from threadpoolctl import threadpool_limits
 
-from crckit.inputs import require_same_extractor
-from crckit.labels import as_labels, many_classes_allowed
+from crckit.base.inputs import require_same_extractor
+from crckit.base.labels import as_labels, many_classes_allowed
 from crckit.training.probe import DEFAULT_STRENGTH, STRENGTHS
-from extractors.features import ImageFeatures
+from extractors.features.lazy_array import ImageFeatures
 
 _MAX_FOLDS = 3
 

@@ -13,17 +13,17 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils import _safe_indexing
 from sklearn.utils.parallel import Parallel, delayed
 
-from crckit.checks import check_count, check_option
+from crckit.base.checks import check_count, check_option
+from crckit.base.folds import corrected_p_value, make_folds
+from crckit.base.head import Head
+from crckit.base.labels import as_labels
+from crckit.base.pipelines import steps_of
+from crckit.base.registry import OURS, create
 from crckit.evaluation.baseline import whole_image_vectors
-from crckit.evaluation.folds import corrected_p_value, make_folds
 from crckit.evaluation.scores import Evaluation, mean_over_classes
-from crckit.head import Head
-from crckit.labels import as_labels
-from crckit.pipelines import steps_of
-from crckit.registry import OURS, create
-from extractors.features import ImageFeatures
-from extractors.images import as_images
-from extractors.progress import progress_bar
+from extractors.features.lazy_array import ImageFeatures
+from extractors.reading.images import as_images
+from extractors.runtime.progress import progress_bar
 from extractors.transformers import Extractor
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from crckit.evaluation.scores import Evaluation
-from extractors.decoding import preview
-from extractors.files import replacing, writable_path
-from extractors.images import ImageSource, as_images
+from extractors.reading.decoding import preview
+from extractors.reading.images import ImageSource, as_images
+from extractors.runtime.files import replacing, writable_path
 
 MAX_MISTAKES = 48
 MAX_MATRIX_CLASSES = 120

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from crckit.checks import check_count
-from crckit.labels import as_labels
+from crckit.base.checks import check_count
+from crckit.base.labels import as_labels
 
 CALIBRATION_BINS = 15
 _LEAST_PROBABILITY = 1e-15

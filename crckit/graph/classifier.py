@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from crckit.checks import check_count, check_number, check_option
+from crckit.base.checks import check_count, check_number, check_option
 from crckit.graph.network import HierGAT, Trace
 from crckit.graph.objective import GraphObjective, automatic_anchor
 from crckit.training.head import TrainableHead
-from extractors.devices import placed
-from extractors.encoder import View
+from extractors.networks.encoder import View
+from extractors.runtime.devices import placed
 
 _PAPER: dict[str, Any] = {
     "architecture": "paper",

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from crckit.training.normalizer import Normalizer
+from crckit.base.normalizer import Normalizer
 
 _ROOT_KNEE = 0.03  # of the mean feature: below it the root turns linear, so its slope is finite
 _DAMPED_DIRECTIONS = 128

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 from sklearn.utils.validation import check_is_fitted
 
-from crckit.pipelines import find_step
+from crckit.base.pipelines import find_step
 from crckit.plots.display import Display, plain
 from crckit.training.head import TrainableHead
 

@@ -9,9 +9,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from crckit.pipelines import input_of
-from extractors.features import ImageFeatures
-from extractors.images import is_one_image
+from crckit.base.pipelines import input_of
+from extractors.features.lazy_array import ImageFeatures
+from extractors.reading.images import is_one_image
 
 
 class Display(ABC):

@@ -12,10 +12,10 @@ from sklearn.manifold import TSNE
 from sklearn.utils import _safe_indexing, check_consistent_length
 from torch import Tensor
 
-from crckit.checks import check_count
+from crckit.base.checks import check_count
+from crckit.base.labels import pick_evenly
+from crckit.base.pipelines import find_step, input_of
 from crckit.graph.classifier import HierGATClassifier
-from crckit.labels import pick_evenly
-from crckit.pipelines import find_step, input_of
 from crckit.plots.display import Display, plain
 
 _MAX_NAMED_CLASSES = 120

@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 from PIL.Image import Image
 
-from crckit.checks import check_count
+from crckit.base.checks import check_count
+from crckit.base.pipelines import find_step, input_of
 from crckit.collaborative.head import CollaborativeHead
 from crckit.evaluation.scores import evaluate
-from crckit.pipelines import find_step, input_of
 from crckit.plots.display import Display, few_images, plain, show_picture, wrapped_grid
-from extractors.decoding import preview
-from extractors.images import as_images
+from extractors.reading.decoding import preview
+from extractors.reading.images import as_images
 
 _MAX_QUERIES = 24
 _SIDE = 256

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from scipy.ndimage import gaussian_filter
 
+from crckit.base.pipelines import find_step
 from crckit.collaborative.pcrc import PCRCClassifier
 from crckit.graph.classifier import HierGATClassifier
-from crckit.pipelines import find_step
 from crckit.plots.display import (
     Display,
     few_images,
@@ -21,8 +21,8 @@ from crckit.plots.display import (
     show_picture,
     wrapped_grid,
 )
-from extractors.features import ImageFeatures
-from extractors.regions import Box, Layout
+from extractors.features.lazy_array import ImageFeatures
+from extractors.networks.regions import Box, Layout
 from extractors.transformers import Extractor
 
 _MAX_IMAGES = 48

@@ -18,13 +18,13 @@ from sklearn.pipeline import Pipeline
 from torch import Tensor, nn
 
 import crckit
+from crckit.base.inputs import ArrayFeatures
 from crckit.collaborative.coder import Coder
 from crckit.collaborative.metric import Metric
-from crckit.inputs import ArrayFeatures
-from extractors.backbone import Backbone, Preprocessing
-from extractors.regions import Layout
-from extractors.repeatable import seeded
-from extractors.weights import is_built_in, restore_backbone
+from extractors.networks.backbone import Backbone, Preprocessing
+from extractors.networks.regions import Layout
+from extractors.networks.weights import is_built_in, restore_backbone
+from extractors.runtime.repeatable import seeded
 
 _ESTIMATORS: dict[str, Any] = {
     "Pipeline": Pipeline,

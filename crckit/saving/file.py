@@ -11,9 +11,9 @@ import safetensors.torch
 from sklearn.utils.validation import check_is_fitted
 
 import crckit
-from crckit.pipelines import best_of
+from crckit.base.pipelines import best_of
 from crckit.saving.description import Describer, rebuild, tensor_name
-from extractors.files import replacing, writable_path
+from extractors.runtime.files import replacing, writable_path
 
 FORMAT_VERSION = 1
 

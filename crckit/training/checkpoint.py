@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from extractors.files import replacing
+from extractors.runtime.files import replacing
 
 
 class Checkpoint:

@@ -11,10 +11,10 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 from torch import Tensor, nn
 
-from crckit.copies import hold_out_with_copies
-from crckit.head import Head
-from crckit.inputs import Features
-from crckit.labels import class_weights
+from crckit.base.copies import hold_out_with_copies
+from crckit.base.head import Head
+from crckit.base.inputs import Features
+from crckit.base.labels import class_weights
 from crckit.training.checkpoint import Checkpoint
 from crckit.training.loop import Examples, Loop, count_steps
 from crckit.training.objective import Objective
@@ -25,12 +25,12 @@ from crckit.training.tuning import (
     will_fine_tune,
     with_own_backbone,
 )
-from extractors.backbone import Backbone
-from extractors.devices import placed
-from extractors.features import ImageFeatures
-from extractors.images import digest
-from extractors.progress import progress_bar
-from extractors.repeatable import seeded, single_threaded
+from extractors.features.lazy_array import ImageFeatures
+from extractors.networks.backbone import Backbone
+from extractors.reading.images import digest
+from extractors.runtime.devices import placed
+from extractors.runtime.progress import progress_bar
+from extractors.runtime.repeatable import seeded, single_threaded
 from extractors.transformers import draw_seed
 
 

@@ -17,10 +17,10 @@ from crckit.training.optimizer import ScheduledOptimizer, parameter_groups
 from crckit.training.recipe import Recipe
 from crckit.training.replay import ReplayedStep
 from crckit.training.step import Step, count_shards, trainable
-from extractors.devices import explain_out_of_memory
-from extractors.encoder import Encoder, View
-from extractors.pixels import to_device_if_it_fits
-from extractors.repeatable import reseed, workers
+from extractors.features.pixels import to_device_if_it_fits
+from extractors.networks.encoder import Encoder, View
+from extractors.runtime.devices import explain_out_of_memory
+from extractors.runtime.repeatable import reseed, workers
 
 _STEPS_BETWEEN_CHECKS = 20  # reading the loss makes the host wait for the device
 
@@ -37,7 +37,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.targets)
 
-    def near(self, device: torch.device) -> "Examples":
+    def near(self, device: torch.device) -> Examples:
         values = to_device_if_it_fits(self.values, device)
         labels = (part.to(values.device) for part in (self.positions, self.targets, self.weights))
         return Examples(values, *labels)

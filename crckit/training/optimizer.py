@@ -1,15 +1,15 @@
 """A fused optimiser with a learning rate for each stage, and its schedule."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from crckit.training.recipe import Recipe
-from extractors.backbone import Backbone
-from extractors.encoder import Encoder
+from extractors.networks.backbone import Backbone
+from extractors.networks.encoder import Encoder
 
 WARM_UP_SHARE = 0.1
 SGD_MOMENTUM = 0.9
@@ -18,7 +18,7 @@ CONVOLUTIONAL_PACE = 2.0
 TRANSFORMER_PACE = 0.2
 FIRST_STAGE_SHARE = 0.25  # of the last stage's pace: early features are general already
 
-Groups: TypeAlias = list[tuple[list[nn.Parameter], float]]
+type Groups = list[tuple[list[nn.Parameter], float]]
 
 
 def parameter_groups(head: nn.Module, encoder: Encoder | None, recipe: Recipe) -> Groups:

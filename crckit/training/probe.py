@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crckit.copies import hold_out_with_copies
-from crckit.training.normalizer import Normalizer
+from crckit.base.copies import hold_out_with_copies
+from crckit.base.normalizer import Normalizer
 
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C
 DEFAULT_STRENGTH = 100.0  # when too few rows can be held out to choose one

@@ -5,7 +5,7 @@ from numbers import Integral
 from os import PathLike
 from typing import Any
 
-from crckit.checks import check_count, check_number, check_option
+from crckit.base.checks import check_count, check_number, check_option
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

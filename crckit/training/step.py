@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from crckit.training.objective import Objective
 from crckit.training.optimizer import ScheduledOptimizer
-from extractors.augment import random_crops, resample
-from extractors.devices import autocast
-from extractors.encoder import Encoder, View
+from extractors.features.augment import random_crops, resample
+from extractors.networks.encoder import Encoder, View
+from extractors.runtime.devices import autocast
 
 _MIN_SHARD_IMAGES = 4
 _MIN_SHARD_PARAMETERS = 10**6  # below this, threads cost more than they save

@@ -6,11 +6,11 @@ import warnings
 import torch
 from torch import nn
 
-from crckit.inputs import Features
+from crckit.base.inputs import Features
 from crckit.training.recipe import Recipe
-from extractors.devices import autocast, resolve_precision
-from extractors.features import ImageFeatures
-from extractors.repeatable import single_threaded
+from extractors.features.lazy_array import ImageFeatures
+from extractors.runtime.devices import autocast, resolve_precision
+from extractors.runtime.repeatable import single_threaded
 
 _CALIBRATION_IMAGES = 32
 

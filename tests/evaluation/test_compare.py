@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 from crckit import CRCClassifier, compare, evaluate
-from crckit.evaluation.folds import corrected_p_value
+from crckit.base.folds import corrected_p_value
 from crckit.evaluation.scores import Evaluation
 from tests import tiny
 from tests.collaborative.formulas import classes

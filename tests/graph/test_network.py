@@ -1,12 +1,10 @@
 import pytest
 import torch
-from torch_geometric.nn import GATConv, dense_mincut_pool
 
+from benchmarks.literal import EdgeAttention, mincut_pool
 from crckit import HierGAT, HierGATClassifier, XceptionRegions
 from crckit.graph.conditioner import Conditioner
 from crckit.graph.layers import GraphAttention, elu, mincut_loss
-
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -14,25 +12,25 @@ def seed():
     torch.manual_seed(0)
 
 
-def geometric_attention(ours, nodes):
+def edge_attention(ours, nodes):
     n_heads, head_dim, _ = ours.score.shape
-    oracle = GATConv(nodes.shape[2], head_dim, n_heads, concat=ours.concat)
-    oracle.lin.weight, oracle.bias = ours.project.weight, ours.bias
-    oracle.att_dst.data, oracle.att_src.data = ours.score.data[None].unbind(-1)
+    oracle = EdgeAttention(nodes.shape[2], n_heads, head_dim, ours.concat).eval()
+    oracle.project, oracle.bias = ours.project, ours.bias
+    oracle.u.data, oracle.v.data = ours.score.data.unbind(-1)
     edges = torch.ones(nodes.shape[1], nodes.shape[1]).nonzero().T
     return torch.stack([oracle(graph, edges) for graph in nodes])
 
 
 def adjacency(layer_sizes):
-    return torch.block_diag(*(torch.ones(size, size) for size in layer_sizes))[None]
+    return torch.block_diag(*(torch.ones(size, size) for size in layer_sizes))
 
 
 @pytest.mark.parametrize("concat", [True, False])
-def test_attention_equals_torch_geometrics(concat):
+def test_attention_equals_the_edge_list_form(concat):
     ours, nodes = GraphAttention(7, 3, 5, concat, 0.2).eval(), torch.randn(2, 6, 7)
     ours.bias.data.normal_()
 
-    torch.testing.assert_close(ours(nodes), geometric_attention(ours, nodes))
+    torch.testing.assert_close(ours(nodes), edge_attention(ours, nodes))
 
 
 def test_the_quick_elu_is_torchs():
@@ -43,21 +41,21 @@ def test_the_quick_elu_is_torchs():
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), values) for y in (ours, theirs)))
 
 
-def test_the_pooling_losses_equal_torch_geometrics():
+def test_the_pooling_losses_equal_the_adjacency_form():
     logits = 2 * torch.randn(3, 9, 4)
-    _, _, cut, orthogonality = dense_mincut_pool(torch.zeros(3, 9, 1), adjacency((4, 3, 2)), logits)
+    _, expected = mincut_pool(torch.zeros(3, 9, 1), adjacency((4, 3, 2)), logits)
 
     ours = mincut_loss(logits.softmax(2), (4, 3, 2)).mean()
 
-    torch.testing.assert_close(ours, cut + orthogonality)
+    torch.testing.assert_close(ours, expected)
 
 
-def test_the_papers_model_equals_one_built_from_torch_geometric():
+def test_the_papers_model_equals_the_literal_layers():
     model = HierGAT(7, (4, 3), 5, head_dim=6, n_clusters=3, architecture="paper").eval()
     regions = torch.randn(2, 7, 7)
-    layers = map(geometric_attention, model.attention, regions.split([4, 3], dim=1))
+    layers = map(edge_attention, model.attention, regions.split([4, 3], dim=1), strict=False)
     nodes = torch.nn.functional.elu(torch.cat(list(layers), dim=1))
-    clusters, *_ = dense_mincut_pool(nodes, adjacency((4, 3)), model.assign(nodes))
+    clusters, _ = mincut_pool(nodes, adjacency((4, 3)), model.assign(nodes))
 
     expected = (model.readout.value(clusters) * model.readout.gate(clusters).sigmoid()).sum(1)
 

@@ -146,7 +146,7 @@ def test_the_default_does_not_ignore_small_classes(name):
     ("is_terminal", "verbose", "shown"), [(1, "auto", 1), (0, "auto", 0), (0, 1, 1), (1, 0, 0)]
 )
 def test_the_bar_shows_where_someone_watches(monkeypatch, is_terminal, verbose, shown):
-    from extractors.progress import progress_bar
+    from extractors.runtime.progress import progress_bar
 
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     with progress_bar(verbose, 1, "Training", "step") as bar:

@@ -21,7 +21,7 @@ from tests import tiny
 
 def changed_stages(model):
     pairs = zip(model[0].backbone_.stages(), model[-1].backbone_.stages(), strict=True)
-    return [not all(map(torch.equal, before, after)) for before, after in pairs]
+    return [not all(map(torch.equal, before, after, strict=False)) for before, after in pairs]
 
 
 @pytest.mark.parametrize("name", tiny.TRAINABLE)

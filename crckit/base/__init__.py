@@ -1,0 +1,1 @@
+"""What every head stands on: inputs, labels, near-copies, folds and calibration."""

@@ -1,0 +1,1 @@
+"""ImageFeatures and what fills it: batched passes, the cache, decoded pixels, augmentation."""

@@ -1,0 +1,1 @@
+"""Backbones, their weights, and the regions that are pooled from their maps."""

@@ -1,0 +1,144 @@
+"""Region layouts, and the matrix that averages a feature map over them."""
+
+import functools
+import math
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+type Box = tuple[float, float, float, float]  # left, top, right, bottom, from 0 to 1
+
+GRID = 42  # the paper upsamples its 7×7 map to this side, then crops
+MAX_REGIONS = 1024
+
+_PAPER_OFFSETS = {14: (0, 7, 14, 21), 21: (0, 10, 20), 31: (0, 10), 42: (0,)}
+_PAPER_SHAPES = (  # width and height, by layer
+    ((14, 14), (21, 21)),
+    ((31, 21), (21, 31), (31, 31), (42, 21), (21, 42)),
+    ((42, 31), (31, 42), (42, 42)),
+)
+_WHOLE_IMAGE: Box = (0.0, 0.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Boxes on an image, in order of layer.
+
+    Attributes
+    ----------
+    boxes : tuple of (left, top, right, bottom)
+        As fractions of the side of the picture that the backbone sees.
+    layer_sizes : tuple of int
+        How many consecutive boxes each layer has.
+    """
+
+    boxes: tuple[Box, ...]
+    layer_sizes: tuple[int, ...]
+
+    @classmethod
+    def from_layers(cls, layers: list[list[Box]]) -> Layout:
+        return cls(tuple(box for layer in layers for box in layer), tuple(map(len, layers)))
+
+
+def make_layout(regions: Any, n_layers: int) -> Layout:
+    """Build the layout that an extractor's ``regions`` and ``n_layers`` describe."""
+    if not isinstance(regions, Integral):
+        return _user_layout(regions)
+    if not isinstance(n_layers, Integral) or n_layers < 1:
+        raise ValueError(f"n_layers must be a positive integer, got {n_layers!r}.")
+    if not n_layers <= int(regions) <= MAX_REGIONS:
+        raise ValueError(
+            f"regions must be between n_layers ({n_layers}) and {MAX_REGIONS}, got {regions}."
+        )
+    if (regions, n_layers) == (52, 3):
+        return _paper_layout()
+    return _generated_layout(int(regions), int(n_layers))
+
+
+@functools.lru_cache(maxsize=64)
+def pooling_matrix(layout: Layout, height: int, width: int) -> Tensor:
+    """Upsample bilinearly, crop and average, as one (n_regions, height * width) matrix."""
+    left, top, right, bottom = torch.tensor(layout.boxes, dtype=torch.float64).T
+    rows, columns = _axis_weights(top, bottom, height), _axis_weights(left, right, width)
+    return (rows[:, :, None] * columns[:, None, :]).flatten(1).float()
+
+
+def _axis_weights(starts: Tensor, stops: Tensor, n_cells: int) -> Tensor:
+    """The share of each of ``n_cells`` in the mean over each interval of the upsampled axis."""
+    side = GRID * math.ceil(n_cells / GRID)  # never below the map's own resolution
+    upsample = F.interpolate(torch.eye(n_cells, dtype=torch.float64)[None], side, mode="linear")[0]
+    edges = torch.arange(side + 1, dtype=torch.float64) / side
+    overlap = stops[:, None].minimum(edges[1:]) - starts[:, None].maximum(edges[:-1])
+    return F.normalize(overlap.clamp(min=0), p=1) @ upsample.T
+
+
+def _paper_layout() -> Layout:
+    return Layout.from_layers(
+        [
+            [
+                (left / GRID, top / GRID, (left + width) / GRID, (top + height) / GRID)
+                for width, height in shapes
+                for top in _PAPER_OFFSETS[height]
+                for left in _PAPER_OFFSETS[width]
+            ]
+            for shapes in _PAPER_SHAPES
+        ]
+    )
+
+
+def _generated_layout(n_regions: int, n_layers: int) -> Layout:
+    """Equal areas within a layer, as squares, w×h and h×w; the last box is the whole image."""
+    sides = np.linspace(0.4, 0.8, n_layers) if n_layers > 1 else np.array([0.55])
+    # Small boxes have more places to go. Every layer gets one box before the rest are shared out.
+    shares = np.cumsum([0, *(1 - sides)]) / np.sum(1 - sides)
+    counts = 1 + np.diff(np.round(shares * (n_regions - n_layers))).astype(int)
+    counts[-1] -= 1
+    layers = []
+    for side, count in zip(sides.tolist(), counts.tolist(), strict=True):
+        long, short = side * 1.2, side / 1.2
+        shapes = [(side, side), (long, short), (short, long)]
+        layers.append(
+            [box for i, shape in enumerate(shapes) for box in _spread(*shape, (count + 2 - i) // 3)]
+        )
+    layers[-1].append(_WHOLE_IMAGE)
+    return Layout.from_layers(layers)
+
+
+def _spread(width: float, height: float, count: int) -> list[Box]:
+    """Place ``count`` boxes of one shape evenly, in rows."""
+
+    def starts(extent: float, n: int) -> list[float]:
+        return np.linspace(0, 1 - extent, n).tolist() if n != 1 else [(1 - extent) / 2]
+
+    n_rows = round(math.sqrt(count))
+    return [
+        (left, top, min(left + width, 1.0), min(top + height, 1.0))
+        for row, top in enumerate(starts(height, n_rows))
+        for left in starts(width, (count + row) // n_rows)
+    ]
+
+
+def _user_layout(regions: Any) -> Layout:
+    expected = (
+        "regions must be a number of regions, a list of (left, top, right, bottom) boxes with "
+        "0 <= left < right <= 1 and 0 <= top < bottom <= 1, or a list of such lists, one per layer"
+    )
+    try:
+        nested = regions if np.ndim(regions[0]) == 2 else [regions]
+        layers = [np.asarray(layer, dtype=float) for layer in nested]
+    except (TypeError, ValueError, LookupError) as error:
+        raise ValueError(f"{expected}; got {regions!r}.") from error
+    for layer in layers:
+        if layer.ndim != 2 or layer.shape[1] != 4 or not len(layer):
+            raise ValueError(f"{expected}; got {regions!r}.")
+        for left, top, right, bottom in layer.tolist():
+            if not (0 <= left < right <= 1 and 0 <= top < bottom <= 1):
+                raise ValueError(f"{expected}; got the box {(left, top, right, bottom)}.")
+    if sum(map(len, layers)) > MAX_REGIONS:
+        raise ValueError(f"regions holds more than {MAX_REGIONS} boxes; use fewer.")
+    return Layout.from_layers([list(map(tuple, layer.tolist())) for layer in layers])

@@ -1,0 +1,1 @@
+"""Folders, label tables, containers and decoding. Nothing here imports torch."""

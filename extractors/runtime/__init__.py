@@ -1,0 +1,1 @@
+"""Devices, memory, seeds, atomic files and progress."""

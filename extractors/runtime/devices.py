@@ -1,0 +1,144 @@
+"""Where tensors live and at what precision."""
+
+import copy
+import functools
+import itertools
+import multiprocessing
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import psutil
+import torch
+from filelock import BaseFileLock, FileLock, Timeout
+from torch import nn
+
+type Device = str | torch.device
+
+_GPU_NAME = re.compile(r"cuda(?::(0|[1-9][0-9]*))?")
+_PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_placed_copies: WeakKeyDictionary[nn.Module, dict] = WeakKeyDictionary()
+
+
+def resolve_device(device: Device) -> torch.device:
+    """Turn a ``device`` parameter into a device that exists on this machine."""
+    name = str(device)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cuda" and torch.cuda.device_count() > 1 and multiprocessing.parent_process():
+            return torch.device("cuda", claim_worker_slot()[0] % torch.cuda.device_count())
+    if name == "cpu":
+        return torch.device("cpu")
+    if not _GPU_NAME.fullmatch(name):
+        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}.")
+    if _is_missing_gpu(name):
+        raise ValueError(
+            f"device={name!r} was asked for, but torch sees {torch.cuda.device_count()} CUDA "
+            "devices. Use device='auto' or device='cpu'."
+        )
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
+
+
+def device_after_loading(device: Device) -> Device:
+    """Keep a fitted model's ``device``, unless it names a GPU that this machine lacks."""
+    if not _is_missing_gpu(str(device)):
+        return device
+    warnings.warn(f"This machine has no {device} device; using device='auto'.", stacklevel=3)
+    return "auto"
+
+
+def _is_missing_gpu(name: str) -> bool:
+    found = _GPU_NAME.fullmatch(name)
+    return found is not None and int(found[1] or 0) >= torch.cuda.device_count()
+
+
+@functools.cache
+def claim_worker_slot() -> tuple[int, BaseFileLock]:
+    """Take the lowest number that no living worker holds, until this process ends."""
+    user = psutil.Process().username().replace("\\", "-")
+    for slot in itertools.count():
+        lock = FileLock(Path(tempfile.gettempdir(), f"crckit-{user}-{slot}.lock"))
+        with suppress(Timeout):
+            lock.acquire(blocking=False)
+            break
+    return slot, lock
+
+
+def resolve_precision(precision: str, device: torch.device) -> torch.dtype:
+    """Turn a ``precision`` parameter into a dtype: bfloat16 where the hardware has it."""
+    if precision == "auto":
+        if device.type == "cuda":
+            native = torch.cuda.get_device_capability(device)[0] >= 8
+        else:
+            native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+        return torch.bfloat16 if native else torch.float32
+    if precision not in _PRECISIONS:
+        raise ValueError(f"precision must be 'auto', 'float32' or 'bfloat16', got {precision!r}.")
+    return _PRECISIONS[precision]
+
+
+def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
+    """Run products and convolutions at ``precision``."""
+    # A CUDA graph would replay the cached casts of weights that have since moved.
+    return torch.autocast(
+        device.type, torch.bfloat16, enabled=precision == torch.bfloat16, cache_enabled=False
+    )
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Turn off cuDNN's default TF32, whose 10-bit fractions would part a GPU from a CPU."""
+    cudnn: Any = torch.backends.cudnn
+    # torch has two interfaces to this. Only the newer can always be read, and only the older
+    # leaves both in agreement when it is set.
+    was_on = cudnn.conv.fp32_precision == "tf32"
+    if was_on:
+        cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        if was_on:
+            cudnn.allow_tf32 = True
+
+
+def placed[ModuleT: nn.Module](
+    module: ModuleT, device: torch.device, dtype: torch.dtype
+) -> ModuleT:
+    """Give a finished float32 CPU module ready to predict on ``device`` in ``dtype``.
+
+    Fitted models stay on the CPU so that their pickles open anywhere. Each copy is made once and
+    lives as long as the original.
+    """
+    if device.type == "cpu" and dtype == torch.float32:
+        return module
+    copies = _placed_copies.setdefault(module, {})
+    if (device, dtype) not in copies:
+        moved = copy.deepcopy(module).to(device)
+        for layer in moved.modules():
+            # In bfloat16, cast ahead of time only what autocast would cast on each call.
+            if dtype != torch.bfloat16 or type(layer) in (nn.Conv2d, nn.Linear):
+                layer.to(dtype)
+        copies[device, dtype] = moved
+    return copies[device, dtype]
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be allocated on ``device``."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    return psutil.virtual_memory().available
+
+
+@contextmanager
+def explain_out_of_memory(remedy: str) -> Iterator[None]:
+    """Say what to change when the GPU runs out of memory."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise torch.OutOfMemoryError(f"The GPU ran out of memory. {remedy}") from error
