@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 import crckit
-from crckit.collaborative.products import inner
 
 _SLOW_SECONDS = 5
 
@@ -37,7 +36,7 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> Run:
 def matrix_rate(device: str, side: int = 4096) -> float:
     """Measure the floating-point operations a second of the quickest float32 product."""
     matrix = torch.rand(side // 2, side, device=device)
-    return side**3 / 2 / timed(lambda: inner(matrix, matrix), 5).seconds
+    return side**3 / 2 / timed(lambda: matrix @ matrix.T, 5).seconds
 
 
 def share_of_limit(least_seconds: float, ours: Run) -> str:

@@ -83,7 +83,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
 
     def predict(self, X: Any) -> np.ndarray:
         """Give the most probable class of each row."""
-        best = self.map_batches(X, self._best_classes)
+        best = self.map_batches(X, lambda batch: self._class_scores(batch).argmax(1))
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -104,9 +104,6 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
 
     def _class_scores(self, features: Tensor) -> Tensor:
         return self.logits(features)
-
-    def _best_classes(self, features: Tensor) -> Tensor:
-        return self._class_scores(features).argmax(1)
 
     def _all_or_nothing(self, change: Callable[[Self], None], start_afresh: bool) -> Self:
         """Work on a copy, so that an error or Ctrl-C leaves the earlier fit whole."""

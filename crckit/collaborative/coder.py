@@ -9,7 +9,6 @@ from torch import Tensor
 from crckit.base.calibration import transformed
 from crckit.collaborative import rules
 from crckit.collaborative.dictionary import Dictionary, unit_rows
-from crckit.collaborative.screening import best_classes
 from crckit.collaborative.solvers import Solver, solve
 
 
@@ -47,10 +46,6 @@ class Coder:
     def scores(self, rows: Tensor) -> Tensor:
         """Give each class's score under the rule: (n_rows, n_classes), the least best."""
         return rules.class_scores(self.solver(rows.device), self._drivers(rows), (self.rule,))[0]
-
-    def best(self, rows: Tensor) -> Tensor:
-        """Give the class of least score, for less work than all the scores."""
-        return best_classes(self.solver(rows.device), self._drivers(rows), self.rule)
 
     def residuals(self, rows: Tensor) -> Tensor:
         """Give each class's squared error in rebuilding the unit rows, by the plain code."""

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from crckit.collaborative.products import gram, inner
-
 SMALL_PROBLEM = 2**28  # multiplications in a solve, below which float64 costs nothing one notices
 _CHUNK_VALUES = 2**23
 
@@ -36,6 +34,10 @@ def unit_rows(rows: Tensor, dtype: torch.dtype, intercept: float = 0.0) -> Tenso
         rows = rows / rows.abs().amax(1, keepdim=True).clamp(min=tiny)
         lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
     return (rows / lengths.clamp(min=tiny)).to(dtype)
+
+
+def gram(rows: Tensor) -> Tensor:
+    return rows @ rows.T
 
 
 class Dictionary:
@@ -78,7 +80,7 @@ class Dictionary:
 
     def similarities(self, queries: Tensor) -> Tensor:
         """Compare every atom with every query: (n_atoms, n_queries), in the queries' dtype."""
-        products = inner(self.atoms_as(queries.dtype), queries)
+        products = self.atoms_as(queries.dtype) @ queries.T
         if not self.kernel_gamma:
             return products
         scales = self.scales[self.targets, None].to(queries.dtype)

@@ -123,12 +123,6 @@ class CollaborativeHead(Head):
         ((coder, rows),) = self._pairs(features)
         return -coder.scores(rows)
 
-    def _best_classes(self, features: Tensor) -> Tensor:
-        if len(self.coders_) > 1:
-            return super()._best_classes(features)
-        ((coder, rows),) = self._pairs(features)
-        return coder.best(rows)
-
     def _class_weight(self) -> Any:
         if isinstance(self.class_weight, str) and self.class_weight == "auto":
             return "balanced" if self.alpha == "auto" else None

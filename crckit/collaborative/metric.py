@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from crckit.collaborative.dictionary import Dictionary, class_order
-from crckit.collaborative.products import gram, inner
+from crckit.collaborative.dictionary import Dictionary, class_order, gram
 from crckit.collaborative.solvers import CodeSolver, FeatureSolver, SampleSolver
 from crckit.collaborative.trials import make_trials, pick_rows
 
@@ -37,7 +36,7 @@ class Metric:
         """Give ``rows @ Σ^exponent``."""
         basis, rest = self.basis.to(rows), self.floor**exponent
         gains = (self.values**exponent - rest).to(rows)
-        return rest * rows + inner(inner(rows, basis) * gains, basis.T)
+        return rest * rows + (rows @ basis.T * gains) @ basis
 
     def squared_norm(self) -> float:
         n_floored = self.basis.shape[1] - len(self.values)
@@ -90,7 +89,7 @@ def settle(
         previous, matrix = matrix, metric.power(identity, 1)
         if torch.linalg.norm(matrix - previous) <= tol * torch.linalg.norm(matrix):
             break
-    basis = metric.basis if span is None else inner(metric.basis, span)
+    basis = metric.basis if span is None else metric.basis @ span.T
     return Metric(basis.cpu(), metric.values.cpu(), metric.floor), costs
 
 
@@ -106,7 +105,7 @@ def _residual_scatter(
     code_grams = [atoms.new_zeros(count, size, size) for count, size in dictionary.buckets]
     for left_out in (chunk for group in groups for chunk in group.split(_QUERIES_AT_ONCE)):
         codes = solver.codes_without(dictionary.atoms_as(solver.dtype)[left_out[:, 0]], left_out)
-        rebuilt = inner(atoms.T, codes.T)  # (n_features, n_queries)
+        rebuilt = atoms.T @ codes  # (n_features, n_queries)
         scatter += gram(atoms[left_out[:, 0]].T - rebuilt)
         code_norm += float(codes.square().sum())
         if solver.gamma:
@@ -116,5 +115,5 @@ def _residual_scatter(
     if solver.gamma:
         pairs = zip(code_grams, dictionary.by_class(atoms), strict=True)
         mixed = torch.cat([(total @ block).flatten(0, 1) for total, block in pairs])
-        scatter += solver.gamma * inner(atoms.T, mixed.T)
+        scatter += solver.gamma * atoms.T @ mixed
     return scatter.to(rows.dtype), code_norm

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from crckit.collaborative.dictionary import Dictionary
-from crckit.collaborative.products import CACHED_VALUES, gram, inner
 from extractors.runtime.devices import free_memory
 
+# Temporaries up to this size stay in the processor's cache, and need no fresh pages of memory.
+CACHED_VALUES = 2**21
 _MAX_FLOAT32_CONDITION = 1e5  # past it, float32 would change labels
 _CLASSES_AT_ONCE = 8  # that a CPU rebuilds a full chunk of queries from
 _GPU_VALUES = 2**26  # a GPU is quicker on a few large pieces
@@ -119,16 +120,10 @@ class CodeSolver(Solver):
             codes = self._codes_from(queries, similarities)
         else:
             codes = self.codes_without(queries, left_out)
-        return ClassSums(self.matches(codes, similarities), *self.code_sums(codes))
-
-    def matches(self, codes: Tensor, similarities: Tensor) -> Tensor:
-        return self._class_dots(codes, self.dictionary.by_class(similarities))
-
-    def code_sums(self, codes: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the two of :class:`ClassSums` that need no more than the codes."""
         blocks = self.dictionary.by_class(codes)
         mixed = (grams @ a for grams, a in zip(self.class_grams, blocks, strict=True))
-        return self._class_dots(codes, mixed), self._class_dots(codes, blocks)
+        factors = self.dictionary.by_class(similarities), mixed, blocks
+        return ClassSums(*(self._class_dots(codes, factor) for factor in factors))
 
     def _class_dots(self, codes: Tensor, blocks: Iterable[Tensor]) -> Tensor:
         pairs = zip(self.dictionary.by_class(codes), blocks, strict=True)
@@ -162,7 +157,7 @@ class SampleSolver(CodeSolver):
         return codes.scatter(1, left_out, 0).T.contiguous()
 
     def _codes_from(self, queries: Tensor, similarities: Tensor) -> Tensor:
-        return inner(self.inverse, similarities.T)
+        return self.inverse @ similarities
 
 
 class FeatureSolver(CodeSolver):
@@ -175,14 +170,14 @@ class FeatureSolver(CodeSolver):
             damping = [self._damped_inverse(block) for block in grams]
             pairs = zip(damping, dictionary.by_class(atoms), strict=True)
             damped = torch.cat([(factor @ block).flatten(0, 1) for factor, block in pairs])
-            system = gram(atoms.T, damped.T).mul_(self.coupling)
+            system = (atoms.T @ damped).mul_(self.coupling)
         else:
             damping, damped, system = [], atoms, dictionary.scatter(dtype)
-        self.projector = inner(damped, self._invert(system, is_damped=True))  # Z W
+        self.projector = damped @ self._invert(system, is_damped=True)  # Z W
         self.damped, self.damping, self.class_grams = damped, damping, grams
 
     def codes(self, queries: Tensor) -> Tensor:
-        return inner(self.projector, queries)
+        return self.projector @ queries.T
 
     def codes_without(self, queries: Tensor, left_out: Tensor) -> Tensor:
         damped, projector = self.damped[left_out], self.projector[left_out]  # (q, group, d)
@@ -220,7 +215,7 @@ class ScatterSolver(Solver):
         system = self.coupling * shares.sum(0)
         inverse = self._invert((system + system.T) / 2, is_damped=True)
         self.inverse = inverse.double()  # W/λ
-        self.rebuilders = inner(shares.flatten(0, 1), inverse)  # XₖᵀZₖW, stacked
+        self.rebuilders = shares.flatten(0, 1) @ inverse  # XₖᵀZₖW, stacked
 
     @property
     def values_per_query(self) -> int:
@@ -251,7 +246,7 @@ class ScatterSolver(Solver):
         pieces = []
         for first in range(0, self.dictionary.n_classes, step):
             rebuilders = self.rebuilders[first * width : (first + step) * width]
-            rebuilt = inner(drivers, rebuilders).unflatten(1, (-1, width))  # (q, step, d)
+            rebuilt = (drivers @ rebuilders.T).unflatten(1, (-1, width))  # (q, step, d)
             if left_out is not None:
                 (rows,) = torch.where((first <= place) & (place < first + step))
                 own = rows, place[rows] - first

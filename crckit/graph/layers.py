@@ -1,30 +1,12 @@
 """The graph paper's three layers, on dense batches: every graph is complete, so no edge lists."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 NEGATIVE_SLOPE = 0.2
-
-
-class _QuickELU(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, values: Tensor) -> Tensor:
-        slopes = values.clamp(max=0).exp_()
-        context.save_for_backward(slopes)
-        return (slopes - 1).clamp_(min=values)
-
-    @staticmethod
-    def backward(context: Any, upstream: Tensor) -> Tensor:
-        return upstream * context.saved_tensors[0]
-
-
-def elu(values: Tensor) -> Tensor:
-    """ELU. torch's CPU kernel goes through ``expm1``, which is ten times as slow as ``exp``."""
-    return _QuickELU.apply(values) if values.is_cpu else F.elu(values)
 
 
 class GraphAttention(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from crckit.graph.conditioner import Conditioner
-from crckit.graph.layers import GatedReadout, GraphAttention, elu
+from crckit.graph.layers import GatedReadout, GraphAttention
 from crckit.training.probe import Probe
 
 _INPUT_LENGTH = 7.0  # it sets the first layer's pace, and much longer inputs overfit
@@ -117,7 +117,9 @@ class HierGAT(nn.Module):
             if self.training:  # one draw for all of an image's regions, or pooling would undo it
                 inputs = inputs.add(torch.randn_like(inputs[:, :1]), alpha=_NOISE * _INPUT_LENGTH)
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)
-        nodes = elu(torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1))
+        nodes = F.elu(
+            torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1)
+        )
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
         votes = self.readout(self._shares(assignment).mT @ nodes).to(regions.dtype)
         members = [votes.sum(1), self.probe(summary)] if self.is_refined else [votes.sum(1)]

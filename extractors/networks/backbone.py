@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 lazy from timm.models import group_parameters
 
-from extractors.networks.attention import quick_attention
 from extractors.runtime.repeatable import single_threaded
 
 CROP_FRACTION = 0.875  # the papers resize to 256 and crop 224
@@ -92,8 +91,7 @@ class Backbone(nn.Module):
 
     def forward(self, pixels: Tensor) -> Encoding:
         """Encode pixels from 0 to 255, of shape (n_images, image_size, image_size, 3)."""
-        with quick_attention(pixels):
-            whole, feature_map, _ = self._run(pixels)
+        whole, feature_map, _ = self._run(pixels)
         return Encoding(whole, whole[:, None] if feature_map is None else feature_map.flatten(1, 2))
 
     def crop_centre(self, pixels: Tensor) -> Tensor:

@@ -1,21 +1,16 @@
 """Where tensors live and at what precision."""
 
 import copy
-import functools
-import itertools
 import multiprocessing
 import re
-import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import psutil
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
 from torch import nn
 
 type Device = str | torch.device
@@ -30,8 +25,9 @@ def resolve_device(device: Device) -> torch.device:
     name = str(device)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-        if name == "cuda" and torch.cuda.device_count() > 1 and multiprocessing.parent_process():
-            return torch.device("cuda", claim_worker_slot()[0] % torch.cuda.device_count())
+        # A parent numbers its worker processes in turn, so they spread over the GPUs.
+        if name == "cuda" and (numbers := multiprocessing.current_process()._identity):
+            return torch.device("cuda", numbers[-1] % torch.cuda.device_count())
     if name == "cpu":
         return torch.device("cpu")
     if not _GPU_NAME.fullmatch(name):
@@ -55,18 +51,6 @@ def device_after_loading(device: Device) -> Device:
 def _is_missing_gpu(name: str) -> bool:
     found = _GPU_NAME.fullmatch(name)
     return found is not None and int(found[1] or 0) >= torch.cuda.device_count()
-
-
-@functools.cache
-def claim_worker_slot() -> tuple[int, BaseFileLock]:
-    """Take the lowest number that no living worker holds, until this process ends."""
-    user = psutil.Process().username().replace("\\", "-")
-    for slot in itertools.count():
-        lock = FileLock(Path(tempfile.gettempdir(), f"crckit-{user}-{slot}.lock"))
-        with suppress(Timeout):
-            lock.acquire(blocking=False)
-            break
-    return slot, lock
 
 
 def resolve_precision(precision: str, device: torch.device) -> torch.dtype:

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crckit.collaborative.dictionary import Dictionary, class_order
-from crckit.collaborative.products import gram, inner
 from crckit.collaborative.rules import class_scores
 from crckit.collaborative.solvers import FeatureSolver, SampleSolver, ScatterSolver
 from tests.collaborative import formulas
@@ -56,19 +55,6 @@ def test_leaving_out_equals_refitting(kind, gamma, n_features, groups):
             kept = np.setdiff1d(np.arange(len(X)), group)
             expected = formulas.scores(X[kept], y[kept], X[group[:1]], 0.01, rule, gamma, 3)
             np.testing.assert_allclose(row, expected[0], rtol=1e-7)
-
-
-def test_fast_products_equal_the_plain_ones():
-    generator = torch.Generator().manual_seed(0)
-    left, right = (
-        torch.randn(1100, 300, generator=generator),
-        torch.randn(300, 257, generator=generator),
-    )
-
-    torch.testing.assert_close(inner(left, right.T), left @ right, atol=1e-3, rtol=0)
-    torch.testing.assert_close(gram(left), left @ left.T, atol=1e-3, rtol=0)
-    weighted = left * right[:, 0]
-    torch.testing.assert_close(gram(left, weighted), left @ weighted.T, atol=1e-3, rtol=0)
 
 
 def test_scatters_give_the_same_scores_a_class_at_a_time(monkeypatch):

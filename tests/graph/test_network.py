@@ -4,7 +4,7 @@ import torch
 from benchmarks.literal import EdgeAttention, mincut_pool
 from crckit import HierGAT, HierGATClassifier, XceptionRegions
 from crckit.graph.conditioner import Conditioner
-from crckit.graph.layers import GraphAttention, elu, mincut_loss
+from crckit.graph.layers import GraphAttention, mincut_loss
 
 
 @pytest.fixture(autouse=True)
@@ -31,14 +31,6 @@ def test_attention_equals_the_edge_list_form(concat):
     ours.bias.data.normal_()
 
     torch.testing.assert_close(ours(nodes), edge_attention(ours, nodes))
-
-
-def test_the_quick_elu_is_torchs():
-    values = torch.linspace(-30, 30, 601, requires_grad=True)
-    ours, theirs = elu(values), torch.nn.functional.elu(values)
-
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), values) for y in (ours, theirs)))
 
 
 def test_the_pooling_losses_equal_the_adjacency_form():
