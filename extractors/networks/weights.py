@@ -59,14 +59,22 @@ def is_built_in(name: str | None) -> bool:
     return name is not None and ":" not in name and timm.is_model(name)
 
 
-def restore_backbone(
-    architecture: str, preprocessing: Preprocessing, weights: dict[str, torch.Tensor]
-) -> Backbone:
-    """Build a saved backbone, offline."""
+def restore_backbone(state: dict[str, Any]) -> Backbone:
+    """Undo :meth:`Backbone.state`, offline and without trusting ``state``.
+
+    A missing key has the value that applied before the key existed.
+    """
+    architecture, weights = state["architecture"], state["weights"]
     if not is_built_in(architecture):
         raise ValueError(f"this version of timm has no {architecture!r}")
+    preprocessing = Preprocessing(**{"managed_colours": False} | state["preprocessing"])
     family = architecture.partition(".")[0]  # the tag names weights, and timm may retire it
-    network = build_network(family, _checked_size(preprocessing.image_size))
+    size = _checked_size(preprocessing.image_size)
+    with torch.device("meta"):
+        expected = build_network(family, size).state_dict()
+    if {k: v.shape for k, v in expected.items()} != {k: v.shape for k, v in weights.items()}:
+        raise ValueError(f"the weights are not those of {family!r}")
+    network = build_network(family, size)
     network.load_state_dict(weights)
     return Backbone(network, preprocessing, architecture)
 
