@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import joblib
 import numpy as np
 import skorch
 import timm
@@ -12,12 +13,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 BATCH_SIZE = 32
+# Any other way of starting a worker would make it import torch again.
+WORKERS: dict[str, Any] = {"num_workers": joblib.cpu_count(), "multiprocessing_context": "fork"}
 
 
-def timm_model(name: str, n_classes: int = 0) -> Any:
-    """Xception is timed on random weights, as crckit's is."""
-    size: dict[str, Any] = {"img_size": 224} if name.startswith("vit") else {}
-    return timm.create_model(name, pretrained="." in name, num_classes=n_classes, **size)
+def timm_model(name: str, n_classes: int = 0, **options: Any) -> Any:
+    """A name without a tag gets random weights."""
+    options |= {"img_size": 224} if name.startswith("vit") else {}
+    return timm.create_model(name, pretrained="." in name, num_classes=n_classes, **options)
 
 
 class Photos(Dataset):
@@ -41,7 +44,7 @@ def timm_features(name: str, paths: Any, device: str, tuned: bool) -> Tensor:
     """A ``tuned`` loop gets crckit's precision and memory layout."""
     layout = torch.channels_last if tuned else torch.contiguous_format
     model = timm_model(name).eval().to(device, memory_format=layout)
-    loader = DataLoader(Photos(paths), BATCH_SIZE, num_workers=torch.get_num_threads())
+    loader = DataLoader(Photos(paths), BATCH_SIZE, **WORKERS)
     with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=tuned):
         return (
             torch.cat([model(x.to(device, memory_format=layout)) for x, _ in loader]).float().cpu()

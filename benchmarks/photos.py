@@ -17,6 +17,7 @@ from extractors.runtime.devices import resolve_device, resolve_precision
 from extractors.transformers import DEFAULT_BACKBONE
 
 XCEPTION, RESNET = "legacy_xception", "resnet18.a1_in1k"
+LARGE = XCEPTION, DEFAULT_BACKBONE
 EPOCHS, CALLS = 4, 20
 
 
@@ -38,27 +39,31 @@ def timm_baselines(device: str) -> dict[str, bool]:
     return {"timm": False} | ({"timm, bfloat16, channels last": True} if is_reduced else {})
 
 
-def features(data: Path, device: str) -> None:
-    images, _ = sample(data / "train", 20, 16)
-    for name in (XCEPTION, DEFAULT_BACKBONE):
-        ours = timed(lambda name=name: np.asarray(extractor(name, device).transform(images)))  # type: ignore[misc]
+def features(data: Path, device: str, names: tuple[str, ...] = LARGE) -> None:
+    images, _ = sample(data / "train", *(20, 16) if device == "cpu" else (37, 20))
+    for name in names:
+        ours = timed(lambda name=name: np.asarray(extractor(name, device).transform(images)), 3)  # type: ignore[misc]
         for baseline, tuned in timm_baselines(device).items():
-            theirs = timed(partial(peers.timm_features, name, images, device, tuned))
+            theirs = timed(partial(peers.timm_features, name, images, device, tuned), 3)
             rate = f"{len(images) / ours.seconds:.0f} images/s"
             report(f"Features, {name}", baseline, theirs, ours, rate)
 
 
-def latency(data: Path, device: str) -> None:
+def latency(data: Path, device: str, names: tuple[str, ...] = LARGE) -> None:
     """Time one decoded photo to probabilities, by a model that is already loaded and warm."""
     images, targets = sample(data / "train", 4, 2)
     picture = preview(Path(images[0]), 256)
-    for name in (XCEPTION, DEFAULT_BACKBONE):
+    for name in names:
         head = crckit.LinearHeadClassifier(fine_tune=False)
         model = make_pipeline(extractor(name, device, cache=None), head).fit(images, targets)
         ours = timed(partial(model.predict_proba, [picture]), CALLS)
+        model[0].set_params(batch_size=1)
+        alone = (
+            f"{timed(partial(model.predict_proba, [picture]), CALLS).seconds:.3g} s at batch_size=1"
+        )
         for baseline, tuned in timm_baselines(device).items():
             theirs = timed(partial(peers.timm_classifier(name, 4, device, tuned), picture), CALLS)
-            report(f"One photo to probabilities, {name}", baseline, theirs, ours, "")
+            report(f"One photo to probabilities, {name}", baseline, theirs, ours, alone)
 
 
 def tuning(data: Path, device: str) -> None:

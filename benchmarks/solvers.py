@@ -17,6 +17,7 @@ from benchmarks.photos import RESNET
 from benchmarks.timing import matrix_rate, report, share_of_limit, timed
 
 ALPHA, GAMMA = 0.1, 1e-3
+FIXED: dict[str, Any] = {"alpha": ALPHA, "class_weight": None, "fit_intercept": False}
 SHAPES = [(2040, 6149, 768, 102), (6000, 5794, 768, 200), (6000, 5794, 4096, 200)]
 TALL = (50_000, 10_000, 384, 100)
 PATCHED, N_PATCHES = (2040, 2000, 512, 102), 12
@@ -72,7 +73,10 @@ def numpy_labels(
 
 def logistic_labels(X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> np.ndarray:
     with threadpool_limits(1, "blas"):  # its best: NumPy's and SciPy's threads slow each other
-        return LogisticRegressionCV().fit(normalize(X), y).predict(normalize(queries))
+        model = LogisticRegressionCV(
+            l1_ratios=(0,), scoring="accuracy", use_legacy_attributes=False
+        )
+        return model.fit(normalize(X), y).predict(normalize(queries))
 
 
 def blobs(n_rows: int, n_queries: int, width: int, n_classes: int) -> tuple[np.ndarray, ...]:
@@ -114,15 +118,22 @@ def race(name: str, head: Any, data: tuple[np.ndarray, ...]) -> None:
         report(name, title, theirs, ours, f"{accuracy}; {same:.2%} same; {limit}")
 
 
+def race_both(title: Any, data: tuple[np.ndarray, ...], device: str) -> None:
+    race(f"CRC {title}", crckit.CRCClassifier(rule="residual", device=device, **FIXED), data)
+    if title != TALL:
+        race(f"ProCRC {title}", crckit.ProCRCClassifier(gamma=GAMMA, device=device, **FIXED), data)
+
+
 def run(folder: Path, device: str) -> None:
-    fixed: dict[str, Any] = {"alpha": ALPHA, "device": device}
-    for shape in ["on the photos' features", *SHAPES, TALL]:
-        data = blobs(*shape) if isinstance(shape, tuple) else photo_features(folder, device)
-        race(f"CRC {shape}", crckit.CRCClassifier(rule="residual", **fixed), data)
-        if shape != TALL:
-            race(f"ProCRC {shape}", crckit.ProCRCClassifier(gamma=GAMMA, **fixed), data)
+    race_both("on the photos' features", photo_features(folder, device), device)
+    on_synthetic_features(folder, device)
+
+
+def on_synthetic_features(folder: Path, device: str) -> None:
+    for shape in (*SHAPES, TALL):
+        race_both(shape, blobs(*shape), device)
     n_rows, n_queries, width, n_classes = PATCHED
-    pcrc = crckit.PCRCClassifier(rule="residual", layer_sizes=[N_PATCHES], **fixed)
+    pcrc = crckit.PCRCClassifier(rule="residual", layer_sizes=[N_PATCHES], device=device, **FIXED)
     race(
         f"PCRC {PATCHED} × {N_PATCHES}",
         pcrc,

@@ -6,15 +6,16 @@ DATA holds train/ and test/, each with 37 or more class folders of at least 20 J
 variable stops NumPy's and SciPy's idle threads from slowing the baselines.
 """
 
-import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 import torch
 
-from benchmarks import paper, photos, solvers, survey
+from benchmarks import photos, solvers, survey
+from benchmarks.timing import HEADER
 
-PARTS = {
+PARTS: dict[str, Callable[[Path, str], None]] = {
     "solvers": solvers.run,
     "features": photos.features,
     "latency": photos.latency,
@@ -22,7 +23,6 @@ PARTS = {
     "metric": photos.metric_epoch,
     "sweep": photos.sweep,
     "cache": photos.cache,
-    "paper": paper.run,
     "survey": survey.run,
 }
 
@@ -32,10 +32,9 @@ PARTS = {
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 def main(data: Path, parts: list[str]) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    warnings.simplefilter("ignore", FutureWarning)
     print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads\n")
-    print("| Work | Baseline | Its time | crckit | Ratio | Check |\n|---|---|---|---|---|---|")
-    for name in parts or [part for part in PARTS if part != "paper" or device == "cuda"]:
+    print(HEADER)
+    for name in parts or PARTS:
         PARTS[name](data, device)
 
 

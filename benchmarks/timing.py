@@ -9,6 +9,7 @@ import torch
 
 import crckit
 
+HEADER = "| Work | Baseline | Its time | crckit | Ratio | Check |\n|---|---|---|---|---|---|"
 _SLOW_SECONDS = 5
 
 

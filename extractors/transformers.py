@@ -1,10 +1,11 @@
 """The scikit-learn transformers that turn images into :class:`ImageFeatures`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from torch import nn
@@ -15,7 +16,7 @@ from extractors.features.lazy_array import ImageFeatures
 from extractors.networks.backbone import Backbone
 from extractors.networks.encoder import Encoder
 from extractors.networks.regions import Layout, make_layout
-from extractors.networks.weights import Weights, load_backbone
+from extractors.networks.weights import Weights, load_backbone, restore_backbone
 from extractors.reading.images import as_images
 from extractors.runtime.devices import (
     Device,
@@ -23,34 +24,16 @@ from extractors.runtime.devices import (
     resolve_device,
     resolve_precision,
 )
+from extractors.runtime.parameters import documented, estimator, parameter, same_as
+from extractors.runtime.settings import standard_torch
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+_SAVED = "saved"  # what a model file says in place of the path of its weights
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@estimator
 class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """The base of all extractors. A subclass has a ``backbone``, and may override ``layout``.
-
-    Parameters
-    ----------
-    weights : "pretrained", path or None, default="pretrained"
-        timm's published weights, a weights file, or random weights. A module that is given as the
-        backbone keeps its own unless this is a file.
-    image_size : int, default=224
-        The side that the backbone sees: the central 87.5% of the picture, squashed to a square.
-    device : "auto", "cpu", "cuda" or "cuda:N", default="auto"
-        Where frozen features are computed. Heads on ``"auto"`` follow it.
-    precision : "auto", "float32" or "bfloat16", default="auto"
-        ``"auto"`` is bfloat16 on hardware that computes in it natively.
-    batch_size : int or "auto", default="auto"
-        Images in each pass of frozen extraction: 4 for each CPU thread, 64 on a GPU.
-    cache : "memory", folder or None, default="memory"
-        Keeps decoded images and frozen features for every extractor in this process, or in a
-        folder for other processes and later runs too.
-    random_state : int, RandomState or None, default=0
-        Seeds the weights when ``weights=None``.
-    verbose : "auto" or bool, default="auto"
-        ``"auto"`` shows the progress of extraction in a terminal or notebook.
 
     Attributes
     ----------
@@ -58,16 +41,51 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         The frozen network and its preprocessing. Fine-tuning never changes it.
     layout_ : Layout or None
         The regions' boxes and layers.
+    precision_ : str
     """
 
-    weights: Weights = "pretrained"
-    image_size: int = 224
-    device: Device = "auto"
-    precision: str = "auto"
-    batch_size: int | str = "auto"
-    cache: CacheOption = "memory"
-    random_state: Any = 0
-    verbose: bool | int | str = "auto"
+    weights: Weights = parameter(
+        '"pretrained", path or None',
+        "timm's published weights, a weights file, or random weights. A module that is given as "
+        "the backbone keeps its own unless this is a file.",
+        default="pretrained",
+    )
+    image_size: int = parameter(
+        "int",
+        "The side that the backbone sees: the central 87.5% of the picture, squashed to a square.",
+        default=224,
+    )
+    device: Device = parameter(
+        '"auto", "cpu", "cuda" or "cuda:N"',
+        'Where frozen features are computed. Heads on "auto" follow it.',
+        default="auto",
+    )
+    precision: str = parameter(
+        '"auto", "float32" or "bfloat16"',
+        '"auto" is bfloat16 on hardware that computes in it natively, unless the extractor was '
+        "fitted in float32.",
+        default="auto",
+    )
+    batch_size: int | str = parameter(
+        'int or "auto"',
+        f"Images in each pass of frozen extraction: {AUTO_BATCH_SIZES['cpu']} for each CPU thread, "
+        f"{AUTO_BATCH_SIZES['cuda']} on a GPU.",
+        default="auto",
+    )
+    cache: CacheOption = parameter(
+        '"memory", folder or None',
+        "Keeps decoded images and frozen features for every extractor in this process, or in a "
+        "folder for other processes and later runs too.",
+        default="memory",
+    )
+    random_state: Any = parameter(
+        "int, RandomState or None", "Seeds the weights when weights=None.", default=0
+    )
+    verbose: bool | int | str = parameter(
+        '"auto" or bool',
+        '"auto" shows the progress of extraction in a terminal or notebook.',
+        default="auto",
+    )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         # scikit-learn would wrap `transform` in a DataFrame, which ends fine-tuning.
@@ -81,6 +99,7 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         """Load the backbone. Nothing is learned from the images."""
         self._runtime()
         encoder = self._new_encoder()
+        self.precision_ = self._precision_here()
         self.backbone_: Backbone = encoder.backbone
         self.layout_: Layout | None = encoder.layout
         return self
@@ -102,6 +121,28 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         """Accept the request and stay lazy, so that the next step can still fine-tune."""
         return self
 
+    def parameters_to_save(self) -> dict[str, Any]:
+        """Give the parameters, without the paths that the weights came from."""
+        parameters = self.get_params(deep=False)
+        if str(parameters.get("backbone")).startswith("local-dir:"):
+            parameters |= {"backbone": self._encoder().backbone.architecture, "weights": _SAVED}
+        return parameters | ({} if self.weights in (None, "pretrained") else {"weights": _SAVED})
+
+    def get_state(self) -> dict[str, Any]:
+        """Give what a model file holds: the network, its preprocessing and the regions."""
+        encoder = self._encoder()
+        return {
+            "backbone": encoder.backbone.state(),
+            "layout": encoder.layout and asdict(encoder.layout),
+            "precision": getattr(self, "precision_", None) or self._precision_here(),
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Become the fitted extractor whose :meth:`get_state` gave ``state``."""
+        self.backbone_ = restore_backbone(state["backbone"])
+        self.layout_ = state["layout"] and Layout(**state["layout"])
+        self.precision_ = state["precision"]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if hasattr(self, "backbone_"):
@@ -115,14 +156,32 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         tags.transformer_tags.preserves_dtype = []
         return tags
 
+    @standard_torch()
     def _encoder(self) -> Encoder:
         fitted = hasattr(self, "backbone_")
         return Encoder(self.backbone_, self.layout_) if fitted else self._new_encoder()
 
+    @standard_torch()
     def _new_encoder(self) -> Encoder:
         layout = self.layout()
+        if self.weights == _SAVED:
+            return Encoder(self._saved_backbone(), layout)
         seed = draw_seed(self.random_state) if self.weights is None else 0
         return Encoder(load_backbone(self.backbone, self.weights, self.image_size, seed), layout)
+
+    def _saved_backbone(self) -> Backbone:
+        saved = getattr(self, "backbone_", None)
+        wanted = self.backbone, self.image_size
+        if saved is None or (saved.architecture, saved.preprocessing.image_size) != wanted:
+            raise ValueError(
+                "A model file holds its weights but not their path, so a loaded extractor that is "
+                "cloned, or given another backbone or size, needs weights='path/to/file' again."
+            )
+        return saved
+
+    def _precision_here(self) -> str:
+        precision = resolve_precision(self.precision, resolve_device(self.device))
+        return str(precision).removeprefix("torch.")
 
     def _runtime(self) -> Runtime:
         device = resolve_device(self.device)
@@ -130,6 +189,8 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         if not isinstance(size, Integral) or size < 1:
             raise ValueError(f"batch_size must be 'auto' or a positive integer, got {size!r}.")
         precision = resolve_precision(self.precision, device)
+        if self.precision == "auto" and getattr(self, "precision_", None) == "float32":
+            precision = torch.float32
         return Runtime(device, precision, int(size), resolve_cache(self.cache), self.verbose)
 
 
@@ -141,56 +202,53 @@ def draw_seed(random_state: Any) -> int:
     return int(source.randint(2**31 - 1))
 
 
-@dataclass(eq=False, repr=False)
+@documented
+@dataclass(eq=False, repr=False)  # the backbone may be given by position
 class GlobalFeatures(Extractor):
-    """One vector for each image.
+    """One vector for each image."""
 
-    Parameters
-    ----------
-    backbone : str or torch.nn.Module, default="vit_small_patch14_dinov2.lvd142m"
-        A timm name, or a module that turns normalised images into maps, tokens or vectors.
-    weights, image_size, device, precision, batch_size, cache, random_state, verbose
-        See :class:`Extractor`.
-    """
-
-    backbone: str | nn.Module = DEFAULT_BACKBONE
+    backbone: str | nn.Module = parameter(
+        "str or torch.nn.Module",
+        "A timm name, or a module that turns normalised images into maps or tokens; for "
+        "GlobalFeatures, vectors will do.",
+        default=DEFAULT_BACKBONE,
+    )
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@estimator
 class _RegionExtractor(Extractor):
-    n_layers: int = 3
-    regions: Any = 52
+    n_layers: int = parameter(
+        "int",
+        "Layers of regions, from small to large. Your own boxes bring their own layers.",
+        default=3,
+    )
+    regions: Any = parameter(
+        "int or list",
+        "How many regions to lay out; 52 in 3 layers are the graph paper's own. Or your own "
+        "(left, top, right, bottom) boxes, from 0 to 1: one list, or a list for each layer.",
+        default=52,
+    )
 
     def layout(self) -> Layout:
         return make_layout(self.regions, self.n_layers)
 
 
+@documented
 @dataclass(eq=False, repr=False)
 class RegionFeatures(_RegionExtractor):
-    """A vector for each region of an image: the mean of the feature map over a box.
+    """A vector for each region of an image: the mean of the feature map over a box."""
 
-    Parameters
-    ----------
-    backbone : str or torch.nn.Module, default="vit_small_patch14_dinov2.lvd142m"
-        A timm name, or a module that turns normalised images into maps or tokens.
-    n_layers : int, default=3
-        Layers of regions, from small to large. Your own boxes bring their own layers.
-    regions : int or list, default=52
-        How many regions to lay out; 52 in 3 layers are the graph paper's own. Or your own
-        ``(left, top, right, bottom)`` boxes, from 0 to 1: one list, or a list for each layer.
-    weights, image_size, device, precision, batch_size, cache, random_state, verbose
-        See :class:`Extractor`.
-    """
-
-    backbone: str | nn.Module = DEFAULT_BACKBONE
+    backbone: str | nn.Module = same_as(GlobalFeatures, "backbone")
 
 
+@documented
 class XceptionRegions(_RegionExtractor):
     """The graph paper's set-up: :class:`RegionFeatures` on Xception."""
 
     backbone: ClassVar[str] = "legacy_xception"
 
 
+@documented
 class VGG19Features(Extractor):
     """The metric paper's set-up: :class:`GlobalFeatures` on VGG-19's last 4,096-d layer."""
 

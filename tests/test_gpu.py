@@ -66,3 +66,49 @@ def test_gpu_memory_stays_flat_over_many_fits(photos):
         used.append(torch.cuda.memory_allocated())
 
     assert max(used[10:]) <= max(used[:10])
+
+
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
+def test_replayed_features_do_not_depend_on_their_neighbours(photos, backbone):
+    extractor = tiny.regions(backbone=backbone, precision="bfloat16", batch_size=4, cache=None)
+    together = np.asarray(extractor.fit_transform(photos[0]))
+
+    np.testing.assert_array_equal(extractor.transform(photos[0][::-1]), together[::-1])
+    np.testing.assert_array_equal(extractor.transform(photos[0][[7]]), together[[7]])
+
+
+@pytest.mark.parametrize("name", ["hiergat", "linear"])
+def test_a_replayed_head_answers_each_new_photo(photos, name):
+    model = make_pipeline(tiny.regions(), tiny.head(name)).fit(*photos)
+
+    one_by_one = np.vstack([model.predict_proba([image]) for image in photos[0]])
+
+    np.testing.assert_allclose(one_by_one, model.predict_proba(photos[0]), atol=1e-4)
+
+
+def test_float32_stays_exact_in_a_program_that_allows_tf32(photos):
+    def features(device):
+        return np.asarray(
+            tiny.whole(backbone="test_vit", device=device, cache=None).transform(photos[0])
+        )
+
+    expected = features("cpu")
+    torch.set_float32_matmul_precision("high")
+    try:
+        found = features("cuda")
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+    assert np.linalg.norm(found - expected) < 2e-5 * np.linalg.norm(expected)
+
+
+def test_a_fit_under_a_default_gpu_is_the_usual_one(photos):
+    def probabilities():
+        model = make_pipeline(tiny.regions(), tiny.head("hiergat")).fit(*photos)
+        return model.predict_proba(photos[0])
+
+    with torch.device("cuda"):
+        found = probabilities()
+
+    np.testing.assert_allclose(found, probabilities(), atol=0.02)

@@ -2,9 +2,8 @@
 
 import copy
 import math
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,7 +17,6 @@ from crckit.base.inputs import (
     ArrayFeatures,
     Features,
     chunks,
-    require_same_extractor,
     resolve_layer_sizes,
 )
 from crckit.base.labels import as_labels, many_classes_allowed
@@ -28,26 +26,32 @@ from extractors.reading.images import is_one_image
 from extractors.runtime.devices import (
     Device,
     device_after_loading,
-    exact_float32,
-    explain_out_of_memory,
     resolve_device,
 )
+from extractors.runtime.memory import explain_out_of_memory
+from extractors.runtime.parameters import estimator, parameter
+from extractors.runtime.settings import standard_torch
 
+CLASS_WEIGHT = (
+    '"auto", "balanced", dict or None',
+    'How much each row of a class of n rows counts: 1 / n under "balanced", so that all classes '
+    'count equally, and 1 + 100 / n under "auto", so that only the small ones do.',
+)
+LAYER_SIZES = (
+    "sequence of int or None",
+    "How many consecutive regions each layer has. None follows the extractor; a plain array is "
+    "then one region.",
+)
 _FLOATS = (np.float64, np.float32)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class Head(ClassifierMixin, BaseEstimator, ABC):
+@estimator
+class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
     """A classifier that takes plain arrays or :class:`ImageFeatures`.
 
     A subclass names the ``view`` that it reads, ``"whole"`` or ``"regions"``, and writes
-    :meth:`learn` and :meth:`logits`. Its dataclass fields are its parameters.
-
-    Parameters
-    ----------
-    device : "auto", "cpu", "cuda" or "cuda:N", default="auto"
-        Where the head computes. ``"auto"`` follows the extractor, or else takes a GPU if there
-        is one. The fitted state is kept on the CPU.
+    :meth:`learn` and :meth:`logits`. Its dataclass fields are its parameters. It may extend
+    :meth:`get_state` and :meth:`set_state` to choose what a model file holds.
 
     Attributes
     ----------
@@ -62,7 +66,12 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
 
     view: ClassVar[View] = "whole"
 
-    device: Device = "auto"
+    device: Device = parameter(
+        '"auto", "cpu", "cuda" or "cuda:N"',
+        'Where the head computes. "auto" follows the extractor, or else takes a GPU if there is '
+        "one. The fitted state is kept on the CPU.",
+        default="auto",
+    )
 
     @abstractmethod
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
@@ -97,6 +106,26 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
             return self.map_batches(X, lambda batch: self.logits(batch).double().diff(dim=1)[:, 0])
         return self.map_batches(X, lambda batch: self._class_scores(batch).double())
 
+    def get_state(self) -> dict[str, Any]:
+        """Give what a model file holds of the fit: plain values, arrays and tensors, by name."""
+        check_is_fitted(self)
+        return {
+            "classes": self.classes_,
+            "n_features": self.n_features_in_,
+            "feature_names": getattr(self, "feature_names_in_", None),
+            "layer_sizes": self.layer_sizes_,
+            "extractor_fingerprint": self.extractor_fingerprint_,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Become the fitted head whose :meth:`get_state` gave ``state``."""
+        self.classes_: np.ndarray = state["classes"]
+        self.n_features_in_: int = state["n_features"]
+        self.layer_sizes_: tuple[int, ...] = state["layer_sizes"]
+        self.extractor_fingerprint_: str | None = state["extractor_fingerprint"]
+        if state["feature_names"] is not None:
+            self.feature_names_in_ = state["feature_names"]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if hasattr(self, "classes_"):
@@ -105,6 +134,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
     def _class_scores(self, features: Tensor) -> Tensor:
         return self.logits(features)
 
+    @standard_torch()
     def _all_or_nothing(self, change: Callable[[Self], None], start_afresh: bool) -> Self:
         """Work on a copy, so that an error or Ctrl-C leaves the earlier fit whole."""
         self.check_parameters()
@@ -119,7 +149,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
         device = self._device_for(X)
         if isinstance(X, ImageFeatures):
             self.n_features_in_ = math.prod(X.view_shape(self.view))
-            self.extractor_fingerprint_: str | None = X.encoder.fingerprint
+            self.extractor_fingerprint_ = X.encoder.fingerprint
         else:
             self.extractor_fingerprint_ = None
             X = self._checked_array(X, reset=True)
@@ -132,8 +162,7 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
             )
         self.layer_sizes_ = resolve_layer_sizes(getattr(self, "layer_sizes", None), X)
         features = X if isinstance(X, ImageFeatures) else ArrayFeatures(X, self.layer_sizes_)
-        with exact_float32():
-            self.learn(features, targets, device)
+        self.learn(features, targets, device)
 
     def _checked_labels(self, y: Any, n_rows: int) -> np.ndarray:
         if y is None:
@@ -165,20 +194,22 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
         check_is_fitted(self)
         if not isinstance(X, ImageFeatures) or self.extractor_fingerprint_ is None:
             return ArrayFeatures(self._checked_array(X, reset=False), self.layer_sizes_)
-        require_same_extractor(self, X)
+        if X.encoder.fingerprint != self.extractor_fingerprint_:
+            raise ValueError(
+                f"This {type(self).__name__} was fitted behind a different extractor: the weights, "
+                "image size or regions have changed. Use the extractor that it was fitted with, "
+                "or fit it again."
+            )
         return X
 
+    @standard_torch()
     def map_batches(
         self, X: Any, function: Callable[[Tensor], Tensor], most_rows: int = 2**31
     ) -> np.ndarray:
         """Apply ``function`` to batches of the head's view of ``X``, and join the results."""
         features, device = self._checked_features(X), self._device_for(X)
         result, done = np.empty(0), 0
-        with (
-            torch.no_grad(),
-            exact_float32(),
-            explain_out_of_memory("Set the head's device to 'cpu'."),
-        ):
+        with torch.no_grad(), explain_out_of_memory("Set the head's device to 'cpu'."):
             for chunk in chunks(features, self.view):
                 for batch in chunk.split(min(most_rows, self._rows_at_once())):
                     values = function(batch.to(device)).cpu().numpy()
@@ -187,6 +218,11 @@ class Head(ClassifierMixin, BaseEstimator, ABC):
                     result[done : done + len(batch)] = values
                     done += len(batch)
         return result
+
+    def _view_shape(self) -> tuple[int, ...]:
+        n_regions = sum(self.layer_sizes_)
+        width = self.n_features_in_
+        return (n_regions, width // n_regions) if self.view == "regions" else (width,)
 
     def _rows_at_once(self) -> int:
         return max(1, 2**13 // sum(self.layer_sizes_)) if self.view == "regions" else 2**12

@@ -50,16 +50,6 @@ def chunks(features: Features, view: View) -> Iterator[Tensor]:
         yield features[start : start + size].view(view)
 
 
-def require_same_extractor(head: Any, X: Any) -> None:
-    fitted = head.extractor_fingerprint_
-    if isinstance(X, ImageFeatures) and fitted not in (None, X.encoder.fingerprint):
-        raise ValueError(
-            f"This {type(head).__name__} was fitted behind a different extractor: the weights, "
-            "image size or regions have changed. Use the extractor that it was fitted with, or "
-            "fit it again."
-        )
-
-
 def resolve_layer_sizes(layer_sizes: Any, X: np.ndarray | ImageFeatures) -> tuple[int, ...]:
     """Check a head's ``layer_sizes`` against its input. A plain array without it is one region."""
     own = X.layer_sizes if isinstance(X, ImageFeatures) else (1,)

@@ -3,23 +3,24 @@
 import torch
 from torch import Tensor, nn
 
-_SOFTNESS = 4.0
 _TINY = 1e-30
 
 
 class Normalizer(nn.Module):
     """Scale vectors to unit length, centre them, and scale them again.
 
-    The length is softened by the size of a typical entry. That barely changes a wide vector, and
-    keeps a vector of one or two features from losing its size.
+    The length is softened by ``softness`` typical squared entries. That barely changes a wide
+    vector, and keeps a vector of one or two features from losing its size.
     """
 
+    softness: Tensor
     scale: Tensor
     centre: Tensor
     centred_scale: Tensor
 
-    def __init__(self, n_features: int) -> None:
+    def __init__(self, n_features: int, softness: float = 4.0) -> None:
         super().__init__()
+        self.register_buffer("softness", torch.tensor(softness))
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("centre", torch.zeros(n_features))
         self.register_buffer("centred_scale", torch.ones(()))
@@ -30,7 +31,7 @@ class Normalizer(nn.Module):
 
     def fit_centre(self, vectors: Tensor) -> None:
         self.scale.fill_(_inverse_rms(vectors))
-        self.centre.copy_((vectors * _soft_unit_factor(vectors, self.scale)).flatten(0, -2).mean(0))
+        self.centre.copy_((vectors * self._unit_factor(vectors, self.scale)).flatten(0, -2).mean(0))
 
     def fit_length(self, centred: Tensor) -> None:
         self.centred_scale.fill_(_inverse_rms(centred))
@@ -39,15 +40,14 @@ class Normalizer(nn.Module):
         return self.scaled(self.centred(vectors))
 
     def centred(self, vectors: Tensor) -> Tensor:
-        return torch.addcmul(-self.centre, vectors, _soft_unit_factor(vectors, self.scale))
+        return torch.addcmul(-self.centre, vectors, self._unit_factor(vectors, self.scale))
 
-    def scaled(self, centred: Tensor, length: float = 1.0) -> Tensor:
-        return centred * (length * _soft_unit_factor(centred, self.centred_scale))
+    def scaled(self, centred: Tensor, length: Tensor | float = 1.0) -> Tensor:
+        return centred * (length * self._unit_factor(centred, self.centred_scale))
 
-
-def _soft_unit_factor(vectors: Tensor, scale: Tensor) -> Tensor:
-    lengths = scale * torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
-    return scale * (lengths.square() + _SOFTNESS).rsqrt()
+    def _unit_factor(self, vectors: Tensor, scale: Tensor) -> Tensor:
+        lengths = scale * torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+        return scale * (lengths.square() + self.softness).rsqrt()
 
 
 def _inverse_rms(values: Tensor) -> float:

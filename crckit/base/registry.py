@@ -1,5 +1,6 @@
 """Heads and extractors by name: ours, and those that other packages add through entry points."""
 
+from contextlib import suppress
 from importlib.metadata import entry_points
 from typing import Any, Literal
 
@@ -36,3 +37,18 @@ def create(kind: Kind, name: str) -> Any:
         known = ", ".join([*OURS[kind], *sorted(plug_ins.names)])
         raise ValueError(f"{name!r} is not one of the {kind}: {known}.")
     return plug_ins[name].load()()
+
+
+def name_of(estimator: Any) -> tuple[Kind, str] | None:
+    """Find the name under which :func:`create` makes an estimator of exactly this class."""
+    wanted = type(estimator)
+    for kind, names in OURS.items():
+        for name, title in names.items():
+            if wanted.__name__ == title and wanted is getattr(crckit, title):
+                return kind, name
+    for kind in OURS:
+        for name in sorted(entry_points(group=f"crckit.{kind}").names):
+            with suppress(Exception):  # one broken plug-in must not hide the others
+                if type(create(kind, name)) is wanted:
+                    return kind, name
+    return None

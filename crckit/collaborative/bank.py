@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crckit.base.calibration import transformed
 from crckit.collaborative.coder import Coder
+from crckit.collaborative.confidence import transformed
 from crckit.collaborative.layer import CollaborativeLayer
 from crckit.collaborative.metric import Metric
 from crckit.training.objective import Objective
@@ -31,7 +31,7 @@ class FeatureBank(nn.Module):
         """Start from the ``frozen`` classifier's features, settings and temperature."""
         self.register_buffer("rows", F.normalize(rows))
         self.register_buffer("targets", targets, persistent=False)
-        self.register_buffer("class_weights", frozen.scales.float().square())
+        self.register_buffer("class_weights", frozen.scales.to(rows).square())
         self.layer = CollaborativeLayer(frozen.alpha, frozen.gamma, frozen.rule)
         self.transform = frozen.transform
         self.log_sharpness = nn.Parameter(torch.tensor(math.log(frozen.sharpness * SOFTENING)))

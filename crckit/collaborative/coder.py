@@ -1,13 +1,13 @@
 """A fitted collaborative classifier for one region: its dictionary, settings and calibration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from crckit.base.calibration import transformed
 from crckit.collaborative import rules
+from crckit.collaborative.confidence import transformed
 from crckit.collaborative.dictionary import Dictionary, unit_rows
 from crckit.collaborative.solvers import Solver, solve
 
@@ -27,6 +27,8 @@ class Coder:
     robust: bool
     transform: str
     sharpness: float
+    robust_steps: int = 10
+    robust_floor: float = 1e-4  # ε: the least residual that a feature is weighted by
 
     def __post_init__(self) -> None:
         self.solvers: dict[torch.device, Solver] = {}
@@ -34,6 +36,15 @@ class Coder:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "solvers": {}, "_stiffness": {}}
+
+    def state(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def has(self, n_rows: int, n_features: int, n_classes: int) -> bool:
+        """Whether the tensors are those of a fit of this size."""
+        shapes = self.atoms.shape, self.targets.shape, self.scales.shape
+        expected = (n_rows, n_features + bool(self.intercept)), (n_rows,), (n_classes,)
+        return shapes == expected and self.targets.unique().tolist() == list(range(n_classes))
 
     def solver(self, device: torch.device) -> Solver:
         if device not in self.solvers:
@@ -76,4 +87,5 @@ class Coder:
             return queries
         if rows.device not in self._stiffness:
             self._stiffness[rows.device] = rules.robust_stiffness(self.solver(rows.device))
-        return rules.robust_queries(queries, self._stiffness[rows.device])
+        stiffness = self._stiffness[rows.device]
+        return rules.robust_queries(queries, stiffness, self.robust_steps, self.robust_floor)

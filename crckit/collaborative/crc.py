@@ -1,6 +1,6 @@
 """CRC (Zhang, Yang and Feng, 2011)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,17 +9,31 @@ from sklearn.utils.multiclass import unique_labels
 
 from crckit.base.checks import check_number, check_option
 from crckit.collaborative.head import CollaborativeHead
+from crckit.collaborative.selection import fit_coders
+from extractors.runtime.parameters import documented, estimator, parameter
 
 RULES = ("residual", "regularized")
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@estimator
 class RidgeCodedHead(CollaborativeHead):
-    """CRC's parameters, which PCRC and DML-CRC share."""
+    """CRC's parameters, which PCRC shares."""
 
-    rule: str = "auto"
-    kernel: str = "linear"
-    kernel_gamma: float | str = "auto"
+    published = CollaborativeHead.published | {"alpha": 1e-3, "rule": "regularized"}
+
+    rule: str = parameter(
+        '"auto", "residual" or "regularized"',
+        'The score is ‖y − Xₖᵀaₖ‖², or that over ‖aₖ‖² as in the paper. "auto" chooses by '
+        "leave-one-out.",
+        default="auto",
+    )
+    kernel: str = parameter('"linear" or "rbf"', '"rbf" needs an N×N matrix.', default="linear")
+    kernel_gamma: float | str = parameter(
+        'float or "auto"',
+        'The RBF is exp(−kernel_gamma ‖x − y‖²); "auto" is one over the mean squared distance '
+        "between the unit rows.",
+        default="auto",
+    )
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -35,24 +49,12 @@ class RidgeCodedHead(CollaborativeHead):
         }
 
 
+@documented
 class CRCClassifier(RidgeCodedHead):
     """Collaborative representation: rebuild a query from all samples, and see which class did it.
 
     The code is ``a = (XXᵀ + λI)⁻¹Xy``. The class with the least score wins, and
-    ``decision_function`` gives the scores negated.
-
-    Parameters
-    ----------
-    rule : "auto", "residual" or "regularized", default="auto"
-        The score is ``‖y − Xₖᵀaₖ‖²``, or that over ``‖aₖ‖²`` as in the paper. ``"auto"`` chooses
-        by leave-one-out.
-    kernel : "linear" or "rbf", default="linear"
-        ``"rbf"`` needs an N×N matrix.
-    kernel_gamma : float or "auto", default="auto"
-        The RBF is ``exp(−kernel_gamma ‖x − y‖²)``; ``"auto"`` is one over the mean squared
-        distance between the unit rows.
-    alpha, class_weight, fit_intercept, device
-        See :class:`CollaborativeHead`, which also lists the attributes.
+    ``decision_function`` gives the scores negated. :class:`CollaborativeHead` lists the attributes.
 
     Examples
     --------
@@ -84,5 +86,5 @@ class CRCClassifier(RidgeCodedHead):
         unique_labels(self.classes_, y)  # refuses text beside numbers
         self.classes_, targets = np.unique(np.concatenate([old_labels, y]), return_inverse=True)
         kept = {"alpha": self.alpha_, "rules": (self.rule_,), "fit_intercept": self.fit_intercept_}
-        plan = replace(self._plan(targets), **kept)  # type: ignore[arg-type]
-        self._keep(self._try(rows, targets, plan, self._device_for(X)))
+        plan = replace(self.plan(targets), **kept)  # type: ignore[arg-type]
+        self.keep(fit_coders(rows, targets, plan, self._device_for(X)))

@@ -1,7 +1,12 @@
-"""DML-CRC and DML-ProCRC (Chakraborti, McCane, Mills and Pal, arXiv 1905.01168)."""
+"""DML-CRC and DML-ProCRC (Chakraborti, McCane, Mills and Pal, arXiv 1905.01168).
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+Each is made of three parts: a backbone that is tuned against a :class:`FeatureBank`, the
+:class:`Metric` Σ of its features, and an ordinary CRC or ProCRC classifier of the whitened rows.
+"""
+
+import copy
+from dataclasses import asdict, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -10,18 +15,21 @@ from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
 from crckit.base.copies import hold_out_with_copies
+from crckit.base.head import Head
 from crckit.base.inputs import Features
 from crckit.collaborative.bank import BankObjective, FeatureBank
 from crckit.collaborative.coder import Coder
-from crckit.collaborative.crc import RidgeCodedHead
+from crckit.collaborative.crc import CRCClassifier
 from crckit.collaborative.dictionary import unit_rows, working_dtype
 from crckit.collaborative.head import CollaborativeHead
+from crckit.collaborative.layer import CollaborativeLayer
 from crckit.collaborative.metric import Metric, settle
 from crckit.collaborative.procrc import ProCRCClassifier
-from crckit.collaborative.selection import Outcome, Plan, sure_gain
+from crckit.collaborative.selection import Outcome, Plan, fit_coders, gain_over
 from crckit.training.head import TrainableHead
 from crckit.training.tuning import will_fine_tune
 from extractors.features.lazy_array import ImageFeatures
+from extractors.runtime.parameters import estimator, parameter, same_as
 from extractors.transformers import draw_seed
 
 SHARES = (0.5, 1.0)
@@ -29,35 +37,25 @@ TUNING_SHARE = 0.5
 _FROZEN_HELD_FRACTION = 0.3  # these rows still serve as atoms, so holding many costs little
 _ROWS_TO_CHOOSE_ALPHA = 500  # with fewer held out, the frozen features' choice is the surer
 _TUNING_ITERATIONS = 2  # of Σ on each pass
+_PLAIN_INPUT = {"extractor_fingerprint": None, "feature_names": None}  # as the classifier sees it
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class MetricLearningHead(CollaborativeHead, TrainableHead):
+@estimator
+class MetricLearningHead(TrainableHead):
     """A collaborative head under a learned Mahalanobis metric Σ, which can fine-tune through it.
 
     It is its base method on rows whitened by ``Σ^(−metric_share_ / 2)``. When it fine-tunes,
     about ``validation_fraction`` of the images never train the backbone, and choose the share, the
     temperature and ``alpha_``. With fewer than 500 of them, share 0 keeps the frozen features'
-    ``alpha_``. The final dictionary holds every image, from the final backbone.
-
-    Parameters
-    ----------
-    metric_penalty : float, default=1.0
-        The weight of ``‖Σ‖²``. It sets Σ's scale, and so how strong λ is while Σ settles.
-    metric_share : float or "auto", default="auto"
-        From 0, the base method exactly, to 1, the paper's. ``"auto"`` takes 0.5 or 1 if it beats 0
-        by two standard errors on rows whose residuals did not shape Σ.
-    max_iter : int, default=20
-    tol : float, default=0.01
-        Σ has settled when it changes by less than this share of its norm.
-    learning_rate : float, default=0.0015
-        Above the other heads', since a leave-one-out loss overfits less.
-    loss : "discriminative" or "reconstruction", default="discriminative"
-        What fine-tuning minimises: the cross-entropy of leave-one-out class scores, or the paper's
-        J, which holds no labels and so lets the classes collapse.
+    ``alpha_``. The final dictionary holds every image, from the final backbone. Its default
+    learning rate is above the other heads', since a leave-one-out loss overfits less.
 
     Attributes
     ----------
+    classifier_ : CollaborativeHead
+        The base method, fitted to the whitened rows.
+    alpha_, rule_, fit_intercept_, loo_score_
+        The base method's.
     metric_ : ndarray of shape (n_features, n_features)
         Σ, for rows of unit length.
     metric_share_ : float
@@ -69,21 +67,51 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
         be far too high on images that trained the backbone.
     """
 
-    learning_rate: float = 1.5e-3
-    metric_penalty: float = 1.0
-    metric_share: float | str = "auto"
-    max_iter: int = 20
-    tol: float = 0.01
-    loss: str = "discriminative"
+    base_method: ClassVar[type[CollaborativeHead]]
+    starts_on_device = True
+
+    alpha: float | str = same_as(CollaborativeHead, "alpha")
+    class_weight: Any = same_as(CollaborativeHead, "class_weight")
+    fit_intercept: bool | str = same_as(CollaborativeHead, "fit_intercept")
+    learning_rate: float = same_as(TrainableHead, "learning_rate", default=1.5e-3)
+    metric_penalty: float = parameter(
+        "float",
+        "The weight of ‖Σ‖². It sets Σ's scale, and so how strong λ is while Σ settles.",
+        default=1.0,
+    )
+    metric_share: float | str = parameter(
+        'float or "auto"',
+        'From 0, the base method exactly, to 1, the paper\'s. "auto" takes 0.5 or 1 if it beats 0 '
+        "by two standard errors on rows whose residuals did not shape Σ.",
+        default="auto",
+    )
+    max_iter: int = parameter("int", "The most updates of Σ.", default=20)
+    tol: float = parameter(
+        "float", "Σ has settled when it changes by less than this share of its norm.", default=0.01
+    )
+    loss: str = parameter(
+        '"discriminative" or "reconstruction"',
+        "What fine-tuning minimises: the cross-entropy of leave-one-out class scores, or the "
+        "paper's J, which holds no labels and so lets the classes collapse.",
+        default="discriminative",
+    )
+
+    @classmethod
+    def paper(cls, **parameters: Any) -> Self:
+        """The published base method, under the whole metric, tuned on J."""
+        published: dict[str, Any] = {"metric_share": 1.0, "loss": "reconstruction"}
+        return cls(**(cls.base_method.published | published | parameters))
 
     @property
     def metric_(self) -> np.ndarray:
         check_is_fitted(self)
-        matrix = self.sigma_.power(torch.eye(self.n_features_in_, dtype=torch.float64), 1)
+        identity = torch.eye(self.n_features_in_, dtype=torch.float64, device="cpu")
+        matrix = self.sigma_.power(identity, 1)
         return ((matrix + matrix.T) / 2).numpy()
 
     def check_parameters(self) -> None:
         super().check_parameters()
+        self._new_classifier().check_parameters()
         check_number("metric_penalty", self.metric_penalty)
         check_number("tol", self.tol, zero=True)
         check_count("max_iter", self.max_iter)
@@ -95,7 +123,9 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
         self.fine_tuned_ = will_fine_tune(self, features)
         self.backbone_, self.history_ = None, []
-        plan = plain_plan = self._plan(targets)
+        self.classifier_ = self._new_classifier()
+        Head.set_state(self.classifier_, Head.get_state(self) | _PLAIN_INPUT)
+        plan = plain_plan = self.classifier_.plan(targets)
         held = np.arange(0)
         if self.fine_tuned_ and isinstance(features, ImageFeatures):
             features = features.decoded()
@@ -109,22 +139,62 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
             seed = draw_seed(self.random_state)
             _, held = hold_out_with_copies(rows, targets, _FROZEN_HELD_FRACTION, seed)
         honest = torch.as_tensor(held) if len(held) else None
-        plain = self._try(rows, targets, plain_plan, device, honest if self.fine_tuned_ else None)
-        self._fit_metric(plain, rows, targets, plan, device, honest)
-        if self.fine_tuned_:
-            self.validation_score_ = self.loo_score_
-            del self.loo_score_
+
+        def fit_metric(plain_plan: Plan, plan: Plan) -> tuple[Outcome, bool]:
+            plain = fit_coders(
+                rows, targets, plain_plan, device, honest if self.fine_tuned_ else None
+            )
+            best = self._fit_metric(plain, rows, targets, plan, device, honest)
+            return best, best.coders[0].alpha == plain.coders[0].alpha
+
+        best, is_settled = fit_metric(plain_plan, plan)
+        if not (is_settled or self.fine_tuned_):  # so that alpha=alpha_ gives this model again
+            plan = replace(plan, alpha=best.coders[0].alpha)
+            best, _ = fit_metric(plan, plan)
+        self.classifier_.keep(best)
+        self._show_results()
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.classifier_.logits(self._whitened(features))
 
     def embed(self, features: Tensor) -> Tensor:
         return self.sigma_.power(unit_rows(features, features.dtype), -0.5)
 
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Give minus the best class's squared residual: low for a row of no known class."""
+        return self._ask("score_samples", X)
+
+    def explain(self, X: Any, n_samples: int = 5) -> tuple[np.ndarray, np.ndarray]:
+        """As :meth:`CollaborativeHead.explain`, under the metric."""
+        return self._ask("explain", X, n_samples)
+
+    def training_labels(self) -> np.ndarray:
+        """Give the label of each training row, as :meth:`explain` numbers them."""
+        check_is_fitted(self)
+        return self.classifier_.training_labels()
+
     def loo_predict(self) -> np.ndarray:
-        if getattr(self, "fine_tuned_", False):
+        """Predict each training row from all the others, if the backbone was frozen."""
+        check_is_fitted(self)
+        if self.fine_tuned_:
             raise ValueError(
                 "The backbone has learned the training labels, wrong ones too, so leave-one-out "
                 "cannot check them. Use fine_tune=False."
             )
-        return super().loo_predict()
+        return copy.copy(self.classifier_).set_params(device=self.device).loo_predict()
+
+    def get_state(self) -> dict[str, Any]:
+        own = super().get_state()
+        metric = {"metric": asdict(self.sigma_), "metric_share": self.metric_share_}
+        return self.classifier_.get_state() | own | metric | {"costs": self.objective_history_}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self.classifier_ = self._new_classifier()
+        self.classifier_.set_state(state | _PLAIN_INPUT)
+        self.sigma_, self.metric_share_ = Metric(**state["metric"]), state["metric_share"]
+        self.objective_history_: list[float] = state["costs"]
+        self._show_results()
 
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> FeatureBank:
         return FeatureBank()
@@ -132,18 +202,27 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
     def initialize(
         self, module: FeatureBank, features: Tensor, targets: Tensor, weights: Tensor
     ) -> None:
-        labels = targets.numpy()
-        plan = replace(self._plan(labels), fit_intercept=False, kernel_gamma=0.0, robust=False)
-        module.fill(features, targets, self._try(features, labels, plan, features.device).coders[0])
+        labels = targets.cpu().numpy()
+        plan = replace(
+            self.classifier_.plan(labels), fit_intercept=False, kernel_gamma=0.0, robust=False
+        )
+        module.fill(
+            features, targets, fit_coders(features, labels, plan, features.device).coders[0]
+        )
 
     def objective(self, module: FeatureBank) -> BankObjective:
         def settle_bank(rows: Tensor, targets: Tensor) -> Metric:
             everyone = torch.ones_like(targets, dtype=torch.bool)
-            layer, max_iter = module.layer, min(self.max_iter, _TUNING_ITERATIONS)
-            return self._settle(rows, targets, everyone, layer.alpha, layer.gamma, max_iter)[0]
+            max_iter = min(self.max_iter, _TUNING_ITERATIONS)
+            return self._settle(rows, targets, everyone, module.layer, max_iter)[0]
 
         share = TUNING_SHARE if self.metric_share == "auto" else float(self.metric_share)
         return BankObjective(module, self.label_smoothing, self.loss, settle_bank, share)
+
+    def _new_classifier(self) -> CollaborativeHead:
+        classifier = self.base_method()
+        names = classifier.get_params().keys() - {"device"}
+        return classifier.set_params(**{name: getattr(self, name) for name in names})
 
     def _fit_metric(
         self,
@@ -153,8 +232,8 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
         plan: Plan,
         device: torch.device,
         held: Tensor | None,
-    ) -> None:
-        """Settle Σ, and keep the ``plain`` outcome unless a share of Σ surely beats it."""
+    ) -> Outcome:
+        """Settle Σ, and give the ``plain`` outcome unless a share of Σ surely beats it."""
         coder = plain.coders[0]
         is_query = torch.ones(len(rows), dtype=torch.bool, device=device)
         if held is not None:
@@ -162,57 +241,53 @@ class MetricLearningHead(CollaborativeHead, TrainableHead):
         unit = unit_rows(rows, working_dtype(*rows.shape)).to(device)
         labels = torch.as_tensor(targets, device=device)
         self.sigma_, self.objective_history_ = self._settle(
-            unit, labels, is_query, coder.alpha, coder.gamma, self.max_iter
+            unit, labels, is_query, coder, self.max_iter
         )
-        self.n_iter_ = len(self.objective_history_)
-
         plan = replace(plan, fit_intercept=bool(coder.intercept))
         is_fixed = self.metric_share != "auto"
         best, self.metric_share_, most = plain, 0.0, 0.0
         for share in filter(None, [float(self.metric_share)]) if is_fixed else SHARES:
-            outcome = self._try(self._whitened(rows, share), targets, plan, device, held)
-            gain = np.inf if is_fixed else _gain(outcome, coder, device)
+            outcome = fit_coders(self._whitened(rows, share), targets, plan, device, held)
+            gain = np.inf if is_fixed else gain_over(coder, outcome, device)
             if gain > most:
                 best, self.metric_share_, most = outcome, share, gain
-        self._keep(best)
+        return best
 
     def _settle(
-        self, rows: Tensor, targets: Tensor, is_query: Tensor, alpha: float, gamma: float, most: int
+        self,
+        rows: Tensor,
+        targets: Tensor,
+        is_query: Tensor,
+        method: Coder | CollaborativeLayer,
+        max_iter: int,
     ) -> tuple[Metric, list[float]]:
-        return settle(
-            rows,
-            targets,
-            is_query,
-            alpha=alpha,
-            gamma=gamma,
-            penalty=float(self.metric_penalty),
-            max_iter=most,
-            tol=self.tol,
-        )
+        penalties = method.alpha, method.gamma, float(self.metric_penalty)
+        return settle(rows, targets, is_query, *penalties, max_iter, self.tol)
 
-    def _whitened(self, rows: Tensor, share: float) -> Tensor:
-        if not share:
-            return rows
-        return self.sigma_.power(rows.to(self.sigma_.basis.dtype), -share / 2)
+    def _whitened(self, rows: Tensor, share: float | None = None) -> Tensor:
+        share = self.metric_share_ if share is None else share
+        return self.sigma_.power(rows.to(self.sigma_.basis.dtype), -share / 2) if share else rows
 
-    def _pairs(self, features: Tensor) -> Iterable[tuple[Coder, Tensor]]:
-        return super()._pairs(self._whitened(features, self.metric_share_))
+    def _class_scores(self, features: Tensor) -> Tensor:
+        return self.classifier_._class_scores(self._whitened(features))
 
+    def _ask(self, method: str, X: Any, *arguments: Any) -> Any:
+        rows = self.map_batches(X, self._whitened)
+        classifier = copy.copy(self.classifier_).set_params(device=self._device_for(X))
+        return getattr(classifier, method)(rows, *arguments)
 
-def _gain(outcome: Outcome, plain: Coder, device: torch.device) -> float:
-    trials = outcome.trials
-    if len(trials) < 2:
-        return 0.0
-    before = trials.smooth_hits(trials.scores(plain.solver(device), (plain.rule,))[0])
-    return sure_gain(trials.smooth_hits(outcome.scores[0]) - before, trials.weights, 2)
+    def _show_results(self) -> None:
+        base = self.classifier_
+        self.alpha_, self.rule_, self.fit_intercept_ = base.alpha_, base.rule_, base.fit_intercept_
+        self.n_iter_ = len(self.objective_history_)
+        setattr(self, "validation_score_" if self.fine_tuned_ else "loo_score_", base.loo_score_)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class DMLCRCClassifier(MetricLearningHead, RidgeCodedHead):
+@estimator
+class DMLCRCClassifier(MetricLearningHead):
     """CRC under a learned metric, with the backbone fine-tuned through it.
 
-    It has the parameters of :class:`CRCClassifier`, :class:`MetricLearningHead` and
-    :class:`TrainableHead`. ``transform`` maps unit rows by ``Σ^(−1/2)``.
+    ``transform`` maps unit rows by ``Σ^(−1/2)``. :class:`MetricLearningHead` lists the attributes.
 
     Examples
     --------
@@ -222,11 +297,21 @@ class DMLCRCClassifier(MetricLearningHead, RidgeCodedHead):
     (64, 64)
     """
 
+    base_method = CRCClassifier
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class DMLProCRCClassifier(MetricLearningHead, ProCRCClassifier):
+    rule: str = same_as(CRCClassifier, "rule")
+    kernel: str = same_as(CRCClassifier, "kernel")
+    kernel_gamma: float | str = same_as(CRCClassifier, "kernel_gamma")
+
+
+@estimator
+class DMLProCRCClassifier(MetricLearningHead):
     """ProCRC under a learned metric, with the backbone fine-tuned through it.
 
-    It has the parameters of :class:`ProCRCClassifier`, :class:`MetricLearningHead` and
-    :class:`TrainableHead`. ``transform`` maps unit rows by ``Σ^(−1/2)``.
+    ``transform`` maps unit rows by ``Σ^(−1/2)``. :class:`MetricLearningHead` lists the attributes.
     """
+
+    base_method = ProCRCClassifier
+
+    gamma: float = same_as(ProCRCClassifier, "gamma")
+    robust: bool = same_as(ProCRCClassifier, "robust")

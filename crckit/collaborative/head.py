@@ -2,8 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -11,33 +10,24 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
-from crckit.base.head import Head
+from crckit.base.head import CLASS_WEIGHT, Head
 from crckit.base.inputs import Features
 from crckit.base.labels import class_weights
 from crckit.collaborative.coder import Coder
-from crckit.collaborative.selection import SEARCH_TRIALS, Outcome, Plan, fit_coders
+from crckit.collaborative.selection import SEARCH_TRIALS, Outcome, Plan, as_regions, fit_coders
 from crckit.collaborative.trials import make_trials
-from extractors.runtime.devices import explain_out_of_memory, resolve_device
+from extractors.runtime.devices import resolve_device
+from extractors.runtime.parameters import estimator, parameter
+from extractors.runtime.settings import standard_torch
 
 _EXPLAINED_VALUES = 2**24
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@estimator
 class CollaborativeHead(Head):
     """The base of CRC, ProCRC and PCRC. Rows are scaled to unit length and are not centred.
 
-    Parameters
-    ----------
-    alpha : float or "auto", default="auto"
-        The ridge penalty λ. ``"auto"`` takes the best of 0.001 to 100 by exact leave-one-out. A
-        number gives the published method: it also turns the next two off unless they are set.
-    class_weight : "auto", "balanced", dict or None, default="auto"
-        Scales each class's rows by the root of its weight. ``"auto"`` is ``"balanced"``.
-    fit_intercept : "auto" or bool, default="auto"
-        Join a constant column, without which y and −y score alike. ``"auto"`` does so when
-        leave-one-out clearly prefers it.
-    device
-        See :class:`Head`.
+    A class's rows are then scaled by the root of its weight.
 
     Attributes
     ----------
@@ -45,13 +35,29 @@ class CollaborativeHead(Head):
     rule_ : str
     fit_intercept_ : bool
     loo_score_ : float
-        Leave-one-out accuracy under the class weights, on up to 2,048 rows (512 at a fixed
-        ``alpha``). A row's near-copies leave with it. NaN if no class has two distinct rows.
+        Leave-one-out accuracy under the class weights, on up to 2,048 rows. A row's near-copies
+        leave with it. NaN if no class has two distinct rows.
     """
 
-    alpha: float | str = "auto"
-    class_weight: Any = "auto"
-    fit_intercept: bool | str = "auto"
+    published: ClassVar[dict[str, Any]] = {"class_weight": None, "fit_intercept": False}
+
+    alpha: float | str = parameter(
+        'float or "auto"',
+        'The ridge penalty λ. "auto" takes the best of 0.001 to 100 by exact leave-one-out.',
+        default="auto",
+    )
+    class_weight: Any = parameter(*CLASS_WEIGHT, default="balanced")
+    fit_intercept: bool | str = parameter(
+        '"auto" or bool',
+        'Join a constant column, without which y and −y score alike. "auto" does so when '
+        "leave-one-out clearly prefers it.",
+        default="auto",
+    )
+
+    @classmethod
+    def paper(cls, **parameters: Any) -> Self:
+        """The method as published: a fixed penalty, with no class weights and no intercept."""
+        return cls(**(cls.published | parameters))
 
     @abstractmethod
     def _method(self) -> dict[str, Any]:
@@ -63,7 +69,7 @@ class CollaborativeHead(Head):
         check_option("fit_intercept", self.fit_intercept, "auto", True, False)
 
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
-        self._keep(self._try(features.view(self.view), targets, self._plan(targets), device))
+        self.keep(fit_coders(features.view(self.view), targets, self.plan(targets), device))
 
     def logits(self, features: Tensor) -> Tensor:
         return self._pooled_logits(coder.scores(rows) for coder, rows in self._pairs(features))
@@ -103,6 +109,7 @@ class CollaborativeHead(Head):
         check_is_fitted(self)
         return self.classes_[self.coders_[0].targets.numpy()[self.atom_rows_.argsort()]]
 
+    @standard_torch()
     def loo_predict(self) -> np.ndarray:
         """Predict each training row from all the others. Rows that disagree may be mislabelled."""
         check_is_fitted(self)
@@ -117,50 +124,54 @@ class CollaborativeHead(Head):
             predicted[rows] = self._pooled_logits(scores).argmax(1).cpu().numpy()
         return self.classes_[predicted]
 
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {
+            "coders": [coder.state() for coder in self.coders_],
+            "atom_rows": self.atom_rows_,
+            "loo_score": self.loo_score_,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._use([Coder(**coder) for coder in state["coders"]], state["atom_rows"])
+        self.loo_score_: float = state["loo_score"]
+        *regions, width = self._view_shape()
+        sizes = len(self.atom_rows_), width, len(self.classes_)
+        if len(self.coders_) != max(regions, default=1) or not all(
+            c.has(*sizes) for c in self.coders_
+        ):
+            raise ValueError("its declared sizes are not those of its samples")
+
+    def _use(self, coders: list[Coder], atom_rows: np.ndarray) -> None:
+        self.coders_, self.atom_rows_ = coders, atom_rows
+        self.alpha_, self.rule_ = coders[0].alpha, coders[0].rule
+        self.fit_intercept_ = bool(coders[0].intercept)
+
     def _class_scores(self, features: Tensor) -> Tensor:
         if len(self.coders_) > 1:
             return self.logits(features)
         ((coder, rows),) = self._pairs(features)
         return -coder.scores(rows)
 
-    def _class_weight(self) -> Any:
-        if isinstance(self.class_weight, str) and self.class_weight == "auto":
-            return "balanced" if self.alpha == "auto" else None
-        return self.class_weight
-
-    def _plan(self, targets: np.ndarray) -> Plan:
-        alpha = None if self.alpha == "auto" else float(self.alpha)
-        weights = torch.as_tensor(class_weights(self._class_weight(), self.classes_, targets))
-        by_default = None if alpha is None else False
-        intercept = by_default if self.fit_intercept == "auto" else bool(self.fit_intercept)
-        return Plan(alpha=alpha, class_weights=weights, fit_intercept=intercept, **self._method())
-
-    def _try(
-        self,
-        rows: Tensor,
-        targets: np.ndarray,
-        plan: Plan,
-        device: torch.device,
-        honest: Tensor | None = None,
-    ) -> Outcome:
-        with explain_out_of_memory("Set the head's device to 'cpu'."):
-            return fit_coders(_as_regions(rows), torch.as_tensor(targets), plan, device, honest)
-
-    def _keep(self, outcome: Outcome) -> None:
-        self.coders_: list[Coder] = outcome.coders
-        self.atom_rows_: np.ndarray = outcome.order.numpy()
-        coder, trials = self.coders_[0], outcome.trials
-        self.alpha_, self.rule_, self.fit_intercept_ = (
-            coder.alpha,
-            coder.rule,
-            bool(coder.intercept),
+    def plan(self, targets: np.ndarray) -> Plan:
+        """Turn the parameters into what :func:`fit_coders` takes."""
+        return Plan(
+            alpha=None if self.alpha == "auto" else float(self.alpha),
+            class_weights=torch.as_tensor(class_weights(self.class_weight, self.classes_, targets)),
+            fit_intercept=None if self.fit_intercept == "auto" else bool(self.fit_intercept),
+            **self._method(),
         )
+
+    def keep(self, outcome: Outcome) -> None:
+        """Become the classifier that :func:`fit_coders` found."""
+        self._use(outcome.coders, outcome.order.numpy())
+        trials = outcome.trials
         self._fit_pooling(outcome)
         pooled = self._pooled_logits(outcome.scores) if len(trials) else None
         self.loo_score_ = np.nan if pooled is None else trials.accuracy(-pooled)
 
     def _pairs(self, features: Tensor) -> Iterable[tuple[Coder, Tensor]]:
-        return zip(self.coders_, _as_regions(features).unbind(1), strict=True)
+        return zip(self.coders_, as_regions(features).unbind(1), strict=True)
 
     # A head with several regions overrides these three.
 
@@ -172,7 +183,3 @@ class CollaborativeHead(Head):
 
     def _average(self, values: Iterable[Tensor]) -> Tensor:
         return next(iter(values))
-
-
-def _as_regions(features: Tensor) -> Tensor:
-    return features if features.ndim == 3 else features[:, None]

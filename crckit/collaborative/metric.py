@@ -47,7 +47,6 @@ def settle(
     rows: Tensor,
     targets: Tensor,
     is_query: Tensor,
-    *,
     alpha: float,
     gamma: float,
     penalty: float,

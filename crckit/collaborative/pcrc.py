@@ -1,8 +1,7 @@
 """PCRC (Zhu, Zhang, Hu and Shiu, 2012): a CRC for each region, and a vote."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,11 +9,13 @@ from scipy.optimize import nnls
 from torch import Tensor
 from torch.nn import functional as F
 
-from crckit.base.calibration import calibrate
 from crckit.base.checks import check_option
+from crckit.base.head import LAYER_SIZES
+from crckit.collaborative.confidence import calibrate
 from crckit.collaborative.crc import RidgeCodedHead
 from crckit.collaborative.selection import Outcome
 from extractors.networks.encoder import View
+from extractors.runtime.parameters import estimator, parameter
 
 _SOFTENINGS = (1.0, 0.3, 0.1)
 _TIE_BREAK = 1e-9
@@ -22,23 +23,12 @@ _SUM_TO_ONE = 1e3  # the weight of that constraint among the least-squares rows
 _EVENNESS = 1e-2  # a ridge that shares the weight between layers that vote alike
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@estimator
 class PCRCClassifier(RidgeCodedHead):
     """Patch-based CRC: each region is coded over the same region of the training images.
 
     The regions vote, and each layer (scale) has a weight, fitted to leave-one-out votes. On a
-    single region it is :class:`CRCClassifier`.
-
-    Parameters
-    ----------
-    voting : "soft" or "hard", default="soft"
-        A region votes with its probabilities, or as published for one class; ties between hard
-        votes then go to the soft ones.
-    layer_sizes : sequence of int or None, default=None
-        How many consecutive regions each layer has. None follows the extractor; a plain array is
-        then one region.
-    alpha, rule, kernel, kernel_gamma, class_weight, fit_intercept, device
-        See :class:`CRCClassifier`. All regions share ``alpha_`` and ``rule_``.
+    single region it is :class:`CRCClassifier`. All regions share ``alpha_`` and ``rule_``.
 
     Attributes
     ----------
@@ -55,9 +45,15 @@ class PCRCClassifier(RidgeCodedHead):
     """
 
     view: ClassVar[View] = "regions"
+    published = RidgeCodedHead.published | {"voting": "hard"}
 
-    voting: str = "soft"
-    layer_sizes: Sequence[int] | None = None
+    voting: str = parameter(
+        '"soft" or "hard"',
+        "A region votes with its probabilities, or as published for one class; ties between hard "
+        "votes then go to the soft ones.",
+        default="soft",
+    )
+    layer_sizes: Sequence[int] | None = parameter(*LAYER_SIZES, default=None)
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -68,9 +64,24 @@ class PCRCClassifier(RidgeCodedHead):
         votes = self._votes(coder.scores(rows) for coder, rows in self._pairs(features))
         return torch.stack([w * v for w, v in zip(self._region_weights(), votes, strict=True)], 1)
 
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {
+            "voting": self.voting_,
+            "vote_floor": self.vote_floor_,
+            "layer_weights": self.layer_weights_,
+            "sharpness": self.sharpness_,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self.voting_, self.vote_floor_ = state["voting"], state["vote_floor"]
+        self.layer_weights_, self.sharpness_ = state["layer_weights"], state["sharpness"]
+
     def _fit_pooling(self, outcome: Outcome) -> None:
         trials, n_layers = outcome.trials, len(self.layer_sizes_)
         self.voting_ = self.voting
+        # A class without a hard vote is unlikely, not impossible.
+        self.vote_floor_ = 0.1 / len(self.coders_) if self.voting == "hard" else 1e-300
         self.layer_weights_ = np.full(n_layers, 1 / n_layers)
         self.sharpness_ = 1.0
         if len(self.coders_) == 1 or not len(trials):
@@ -102,9 +113,7 @@ class PCRCClassifier(RidgeCodedHead):
     def _pooled_logits(self, scores: Iterable[Tensor]) -> Tensor:
         if len(self.coders_) == 1:
             return super()._pooled_logits(scores)
-        # A class without a hard vote is unlikely, not impossible.
-        floor = 0.1 / len(self.coders_) if self.voting_ == "hard" else 1e-300
-        return self.sharpness_ * (self._average(self._votes(scores)) + floor).log()
+        return self.sharpness_ * (self._average(self._votes(scores)) + self.vote_floor_).log()
 
     def _votes(self, scores: Iterable[Tensor]) -> Iterator[Tensor]:
         for coder, region_scores in zip(self.coders_, scores, strict=True):

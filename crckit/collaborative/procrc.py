@@ -1,28 +1,19 @@
 """ProCRC (Cai, Zhang, Zuo and Feng, 2016)."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from crckit.base.checks import check_number, check_option
 from crckit.collaborative.head import CollaborativeHead
+from extractors.runtime.parameters import estimator, parameter
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@estimator
 class ProCRCClassifier(CollaborativeHead):
     """Probabilistic CRC: a code that also pulls each class's share towards the whole.
 
     It minimises ``‖y − Xᵀa‖² + λ‖a‖² + γ Σₖ ‖Xᵀa − Xₖᵀaₖ‖²``, and the class with the least
     ``‖Xᵀa − Xₖᵀaₖ‖²`` wins. ``decision_function`` gives those scores negated.
-
-    Parameters
-    ----------
-    gamma : float, default=0.001
-        γ, as in the authors' code; the paper writes it as γ/K.
-    robust : bool, default=False
-        Use ``‖y − Xᵀa‖₁``, for features with gross errors. It takes λ and the temperature from the
-        plain form, and costs eleven d×d solves for every query.
-    alpha, class_weight, fit_intercept, device
-        See :class:`CollaborativeHead`, which also lists the attributes.
+    :class:`CollaborativeHead` lists the attributes.
 
     Examples
     --------
@@ -32,8 +23,17 @@ class ProCRCClassifier(CollaborativeHead):
     True
     """
 
-    gamma: float = 1e-3
-    robust: bool = False
+    published = CollaborativeHead.published | {"alpha": 0.01}
+
+    gamma: float = parameter(
+        "float", "γ, as in the authors' code; the paper writes it as γ/K.", default=1e-3
+    )
+    robust: bool = parameter(
+        "bool",
+        "Use ‖y − Xᵀa‖₁, for features with gross errors. It takes λ and the temperature from the "
+        "plain form, and costs eleven d×d solves for every query.",
+        default=False,
+    )
 
     def check_parameters(self) -> None:
         super().check_parameters()

@@ -6,8 +6,6 @@ from torch import Tensor
 from crckit.collaborative.solvers import CACHED_VALUES, ClassSums, Solver
 
 TINY = 1e-30  # scores and code norms stay above it, so that ratios and logarithms are finite
-ROBUST_STEPS = 10
-ROBUST_FLOOR = 1e-4  # ε: the least residual that a feature is weighted by
 _MIN_CHUNK, _MAX_CHUNK_VALUES = 512, 2**25
 
 
@@ -54,19 +52,19 @@ def robust_stiffness(solver: Solver) -> Tensor:
     return torch.linalg.solve(identity - hat, hat)
 
 
-def robust_queries(queries: Tensor, stiffness: Tensor) -> Tensor:
+def robust_queries(queries: Tensor, stiffness: Tensor, n_steps: int, floor: float) -> Tensor:
     """Give the queries whose plain codes are the ℓ₁ codes of ``queries``.
 
-    Each reweighting step solves ``(V⁻¹ + C)u = y`` with ``V⁻¹ = 2 max(|y − ŷ|, ε)``. The last
+    Each reweighting step solves ``(V⁻¹ + C)u = y`` with ``V⁻¹ = 2 max(|y − ŷ|, floor)``. The last
     step's code is the plain code of ``ŷ + u``.
     """
     pieces = []
     for chunk in queries.double().split(max(1, CACHED_VALUES // stiffness.numel())):
         slack = torch.ones_like(chunk)
-        for _ in range(1 + ROBUST_STEPS):
+        for _ in range(1 + n_steps):
             factor = torch.linalg.cholesky(stiffness + slack.diag_embed())
             force = torch.cholesky_solve(chunk[:, :, None], factor)[:, :, 0]
             residual = slack * force
-            slack = 2 * residual.abs().clamp(min=ROBUST_FLOOR)
+            slack = 2 * residual.abs().clamp(min=floor)
         pieces.append(chunk - residual + force)
     return torch.cat(pieces)

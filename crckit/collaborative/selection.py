@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crckit.base.calibration import TRANSFORMS, calibrate
 from crckit.collaborative.coder import Coder
+from crckit.collaborative.confidence import TRANSFORMS, calibrate
 from crckit.collaborative.dictionary import Dictionary, class_order, unit_rows, working_dtype
 from crckit.collaborative.solvers import cheapest_form, solve
 from crckit.collaborative.trials import Trials, make_trials, pick_rows
+from extractors.runtime.memory import explain_out_of_memory
 
 ALPHAS = tuple(float(f"{10 ** (half / 2):.2g}") for half in range(-6, 5))  # 0.001 to 100
 UNTESTED_ALPHA = 0.1  # when no class has a second sample
-SEARCH_TRIALS, CALIBRATION_TRIALS = 2048, 512
+SEARCH_TRIALS = 2048
 _SEARCHED_REGIONS = 6
 _INTERCEPT_ROWS, _INTERCEPT_ALPHAS = 600, (0.01, 1.0)
 _INTERCEPT_GAIN = 0.025  # where it is needed it gains far more; less is usually chance
@@ -44,10 +45,20 @@ class Outcome:
     scores: list[Tensor]  # each region's (n_trials, n_classes)
 
 
+def as_regions(features: Tensor) -> Tensor:
+    return features if features.ndim == 3 else features[:, None]
+
+
+@explain_out_of_memory("Set the head's device to 'cpu'.")
 def fit_coders(
-    regions: Tensor, targets: Tensor, plan: Plan, device: torch.device, honest: Tensor | None = None
+    features: Tensor,
+    labels: np.ndarray,
+    plan: Plan,
+    device: torch.device,
+    honest: Tensor | None = None,
 ) -> Outcome:
-    """Fit to (n_rows, n_regions, n_features), trying only the ``honest`` rows if they are given."""
+    """Fit to either view, trying only the ``honest`` rows if they are given."""
+    regions, targets = as_regions(features.cpu()), torch.as_tensor(labels)
     _, n_regions, width = regions.shape
     cheapest_form(targets.bincount(), width, plan.kernel_gamma != 0, device)  # refuse at once
     if plan.fit_intercept is None:
@@ -61,7 +72,7 @@ def fit_coders(
         for rows, intercept in zip(regions.unbind(1), intercepts, strict=True)
     ]
     among = None if honest is None else order.argsort()[honest].to(device)
-    limit = SEARCH_TRIALS // min(n_regions, 2) if plan.alpha is None else CALIBRATION_TRIALS
+    limit = SEARCH_TRIALS // min(n_regions, 2)
     trials = make_trials(dictionaries[-1], pick_rows(dictionaries[-1].targets, limit, among))
     alpha = plan.alpha or _best_alpha(dictionaries, trials, plan)
 
@@ -112,10 +123,19 @@ def build_dictionary(
     return Dictionary(atoms, sorted_targets, scales, kernel_gamma)
 
 
-def sure_gain(gains: Tensor, weights: Tensor, n_errors: float) -> float:
+def _sure_gain(gains: Tensor, weights: Tensor, n_errors: float) -> float:
     """The mean of paired differences between trials, less some standard errors."""
     mean = weights @ gains
     return float(mean - n_errors * torch.linalg.vector_norm(weights * (gains - mean)))
+
+
+def gain_over(rival: Coder, outcome: Outcome, device: torch.device) -> float:
+    """How much better ``outcome`` does on its trials, less two standard errors."""
+    trials = outcome.trials
+    if len(trials) < 2:
+        return 0.0
+    before = trials.smooth_hits(trials.scores(rival.solver(device), (rival.rule,))[0])
+    return _sure_gain(trials.smooth_hits(outcome.scores[0]) - before, trials.weights, 2)
 
 
 def _best_alpha(dictionaries: list[Dictionary], trials: Trials, plan: Plan) -> float:
@@ -164,4 +184,4 @@ def _prefers_intercept(rows: Tensor, targets: Tensor, plan: Plan, device: torch.
 
     if not len(trials):
         return False
-    return sure_gain(hits(shifted) - hits(plain), trials.weights, 1) > _INTERCEPT_GAIN
+    return _sure_gain(hits(shifted) - hits(plain), trials.weights, 1) > _INTERCEPT_GAIN

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from crckit.collaborative.dictionary import Dictionary
-from extractors.runtime.devices import free_memory
+from extractors.runtime.memory import free_memory
 
 # Temporaries up to this size stay in the processor's cache, and need no fresh pages of memory.
 CACHED_VALUES = 2**21

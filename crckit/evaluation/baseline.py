@@ -1,22 +1,24 @@
 """The linear probe that every head is measured against."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, StandardScaler
-from sklearn.utils.validation import check_is_fitted, validate_data
-from threadpoolctl import threadpool_limits
+import torch
+from sklearn.model_selection import StratifiedKFold
+from torch import Tensor
 
-from crckit.base.inputs import require_same_extractor
-from crckit.base.labels import as_labels, many_classes_allowed
-from crckit.training.probe import DEFAULT_STRENGTH, STRENGTHS
+from crckit.base.head import Head
+from crckit.base.inputs import Features
+from crckit.base.labels import many_classes_allowed
+from crckit.base.state import restore_module
+from crckit.training.probe import Probe
 from extractors.features.lazy_array import ImageFeatures
+from extractors.runtime.devices import placed
+from extractors.runtime.parameters import documented
+from extractors.runtime.repeatable import seeded, single_threaded
 
 _MAX_FOLDS = 3
+_SOFTNESS = 1e-12  # exact unit lengths, but for a vector of zeros
 
 
 def whole_image_vectors(X: Any) -> Any:
@@ -24,39 +26,38 @@ def whole_image_vectors(X: Any) -> Any:
     return X.view("whole").numpy() if isinstance(X, ImageFeatures) else X
 
 
-class ProbeClassifier(ClassifierMixin, BaseEstimator):
-    """scikit-learn's logistic regression on frozen whole-image vectors.
+@documented
+class ProbeClassifier(Head):
+    """Logistic regression on frozen whole-image vectors, with scikit-learn's objective.
 
-    The vectors are scaled to unit length, centred and scaled again. Three-fold cross-validation
-    chooses ``C`` from 1, 10, 100 and 1000.
+    The vectors are scaled to unit length, centred and scaled again.
+
+    Attributes
+    ----------
+    C_ : float
+        The most accurate of 1, 10, 100 and 1000 over three folds.
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        fingerprint = X.encoder.fingerprint if isinstance(X, ImageFeatures) else None
-        X, y = validate_data(self, whole_image_vectors(X), as_labels(y))
-        regression = LogisticRegression(C=DEFAULT_STRENGTH, max_iter=1000)
-        n_folds = min(_MAX_FOLDS, np.unique(y, return_counts=True)[1].min())
-        if n_folds > 1:  # a tie goes to the first, and a small C gives timid probabilities
-            grid = {"C": STRENGTHS[::-1]}
-            regression = GridSearchCV(regression, grid, cv=n_folds, error_score="raise")
-        steps = Normalizer(), StandardScaler(with_std=False), Normalizer(), regression
-        # NumPy's and SciPy's threads would fight, tenfold slower.
-        with threadpool_limits(1, "blas"), many_classes_allowed():
-            self.pipeline_ = make_pipeline(*steps).fit(X, y)
-        self.classes_, self.extractor_fingerprint_ = self.pipeline_.classes_, fingerprint
-        return self
+    def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
+        n_folds = min(_MAX_FOLDS, int(np.bincount(targets).min()))
+        with many_classes_allowed():
+            folds = list(StratifiedKFold(n_folds).split(targets, targets)) if n_folds > 1 else []
+        with seeded(0):
+            probe = self._new_probe().to(device)
+        vectors = features.view("whole").to(device, torch.float32)
+        with single_threaded():
+            self.C_ = probe.fit_by_folds(vectors, torch.as_tensor(targets, device=device), folds)
+        self.module_ = probe.cpu().eval().requires_grad_(False)
 
-    def predict(self, X: Any) -> np.ndarray:
-        return self._ask("predict", X)
+    def logits(self, features: Tensor) -> Tensor:
+        return placed(self.module_, features.device, features.dtype)(features)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        return self._ask("predict_proba", X)
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {"module": self.module_.state_dict(), "C": self.C_}
 
-    def decision_function(self, X: Any) -> np.ndarray:
-        return self._ask("decision_function", X)
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self.module_, self.C_ = restore_module(self._new_probe, state["module"]), state["C"]
 
-    def _ask(self, method: str, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        require_same_extractor(self, X)
-        vectors = validate_data(self, whole_image_vectors(X), reset=False)
-        return getattr(self.pipeline_, method)(vectors)
+    def _new_probe(self) -> Probe:
+        return Probe(self.n_features_in_, len(self.classes_), _SOFTNESS)

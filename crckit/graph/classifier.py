@@ -1,17 +1,18 @@
 """The scikit-learn estimator of hierarchical graph attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
+from crckit.base.head import LAYER_SIZES
 from crckit.graph.network import HierGAT, Trace
 from crckit.graph.objective import GraphObjective, automatic_anchor
 from crckit.training.head import TrainableHead
 from extractors.networks.encoder import View
 from extractors.runtime.devices import placed
+from extractors.runtime.parameters import estimator, parameter
 
 _PAPER: dict[str, Any] = {
     "architecture": "paper",
@@ -28,31 +29,13 @@ _PAPER: dict[str, Any] = {
 }
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@estimator
 class HierGATClassifier(TrainableHead):
     """Hierarchical graph attention over an image's regions (Wharton, Behera and Bera, 2021).
 
     Each layer of regions is a complete graph with its own attention. The regions are then pooled
     into clusters, which vote for the classes through a gate. Behind an extractor the backbone is
-    fine-tuned too; :class:`TrainableHead` lists the training parameters and the attributes.
-
-    Parameters
-    ----------
-    n_heads : int, default=3
-    head_dim : int, default=512
-    n_clusters : int, default=8
-    aggregation : "concat" or "mean", default="concat"
-        How the attention heads are combined.
-    attention_dropout : float, default=0.2
-    architecture : "refined" or "paper", default="refined"
-        The paper's model loses to a linear probe; :class:`HierGAT` says what the refined one adds.
-    anchor : float or "auto", default="auto"
-        How strongly fine-tuning holds an image's features to its frozen ones; 0 lets them go.
-        ``"auto"`` is up to 4 when the frozen features are good and photos are few, and 0 for the
-        paper's architecture.
-    layer_sizes : sequence of int or None, default=None
-        How many consecutive regions each layer has. None follows the extractor; a plain array is
-        then one region.
+    fine-tuned too; :class:`TrainableHead` lists the other attributes.
 
     Attributes
     ----------
@@ -69,15 +52,30 @@ class HierGATClassifier(TrainableHead):
     """
 
     view: ClassVar[View] = "regions"
+    starts_on_device = True
 
-    n_heads: int = 3
-    head_dim: int = 512
-    n_clusters: int = 8
-    aggregation: str = "concat"
-    attention_dropout: float = 0.2
-    architecture: str = "refined"
-    anchor: float | str = "auto"
-    layer_sizes: Sequence[int] | None = None
+    n_heads: int = parameter("int", "Attention heads in each layer.", default=3)
+    head_dim: int = parameter("int", "The width of each attention head.", default=512)
+    n_clusters: int = parameter("int", "Clusters that the regions are pooled into.", default=8)
+    aggregation: str = parameter(
+        '"concat" or "mean"', "How the attention heads are combined.", default="concat"
+    )
+    attention_dropout: float = parameter(
+        "float", "The share of the attention's edges that each step drops.", default=0.2
+    )
+    architecture: str = parameter(
+        '"refined" or "paper"',
+        "The paper's model loses to a linear probe; HierGAT says what the refined one adds.",
+        default="refined",
+    )
+    anchor: float | str = parameter(
+        'float or "auto"',
+        "How strongly fine-tuning holds an image's features to its frozen ones; 0 lets them go. "
+        '"auto" is up to 4 when the frozen features are good and photos are few, and 0 for the '
+        "paper's architecture.",
+        default="auto",
+    )
+    layer_sizes: Sequence[int] | None = parameter(*LAYER_SIZES, default=None)
 
     @classmethod
     def paper(cls, **parameters: Any) -> Self:
@@ -113,6 +111,13 @@ class HierGATClassifier(TrainableHead):
         automatic = automatic_anchor(odds, len(targets) / len(self.classes_))
         anchor = automatic if self.anchor == "auto" else float(self.anchor)
         self.anchor_ = anchor if self.fine_tuned_ else 0.0
+
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {"anchor": self.anchor_}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self.anchor_ = state["anchor"]
 
     def trace(self, features: Tensor) -> Trace:
         """Look inside the fitted module, for a batch that :meth:`map_batches` gives."""

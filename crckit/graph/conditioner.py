@@ -55,7 +55,7 @@ class Conditioner(nn.Module):
             self.damping[:rank] = 1 - (1 + lengths**2 / halving).rsqrt()
         self.normalizer.fit_length(self._damp(self.normalizer.centred(sample)))
 
-    def forward(self, vectors: Tensor, length: float = 1.0) -> Tensor:
+    def forward(self, vectors: Tensor, length: Tensor | float = 1.0) -> Tensor:
         centred = self.normalizer.centred(self._root(vectors))
         return self.normalizer.scaled(self._damp(centred), length)
 

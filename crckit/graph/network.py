@@ -50,6 +50,7 @@ class HierGAT(nn.Module):
     """
 
     sharpness: Tensor
+    input_length: Tensor
 
     def __init__(
         self,
@@ -77,6 +78,7 @@ class HierGAT(nn.Module):
         self.readout = GatedReadout(width, n_classes)
         if self.is_refined:
             self.register_buffer("sharpness", torch.ones(()))
+            self.register_buffer("input_length", torch.tensor(_INPUT_LENGTH))
             self.conditioner = Conditioner(n_channels)
             self.probe = Probe(n_channels, n_classes)
             for parameter in self.readout.value.parameters():
@@ -113,7 +115,7 @@ class HierGAT(nn.Module):
     def trace(self, regions: Tensor) -> Trace:
         inputs, summary = regions, self.summarise(regions)
         if self.is_refined:
-            inputs = self.conditioner(regions, _INPUT_LENGTH)
+            inputs = self.conditioner(regions, self.input_length)
             if self.training:  # one draw for all of an image's regions, or pooling would undo it
                 inputs = inputs.add(torch.randn_like(inputs[:, :1]), alpha=_NOISE * _INPUT_LENGTH)
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)

@@ -9,25 +9,29 @@ from typing import Any
 import safetensors
 import safetensors.torch
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
 import crckit
 from crckit.base.pipelines import best_of
-from crckit.saving.description import Describer, rebuild, tensor_name
+from crckit.saving.description import describe, rebuild
+from crckit.saving.migrations import FORMAT_VERSION, migrate
+from crckit.saving.values import decode, encode, tensor_name
 from extractors.runtime.files import replacing, writable_path
+from extractors.runtime.settings import standard_torch
 
-FORMAT_VERSION = 1
 
-
+@standard_torch()
 def save(model: Any, path: str | PathLike[str]) -> None:
     """Write a fitted model as one file, which replaces ``path`` only once it is complete.
 
-    The file holds every parameter, the weights and the preprocessing, and no training image or
-    image path. A collaborative head does hold its training features: they are its model.
+    The file holds every parameter, the weights and the preprocessing, and no training image, path
+    or device. A collaborative head does hold its training features: they are its model.
 
     Parameters
     ----------
     model : pipeline, head or search
-        Made of crckit's estimators, on a named timm backbone. A search saves its best estimator.
+        Made of crckit's estimators or installed plug-ins, on a named timm backbone. A search
+        saves its best estimator.
     path : str or path
 
     Raises
@@ -37,8 +41,8 @@ def save(model: Any, path: str | PathLike[str]) -> None:
     """
     if isinstance(model, str | PathLike):
         raise TypeError("The model comes first: save(model, path).")
-    model, describer = best_of(model), Describer()
-    description = json.dumps(describer.describe(model))
+    model, tensors = best_of(model), dict[str, Tensor]()
+    description = json.dumps(encode(describe(model), tensors))
     check_is_fitted(model)
     metadata = {
         "format": "crckit",
@@ -48,18 +52,19 @@ def save(model: Any, path: str | PathLike[str]) -> None:
         "checksum": _checksum(description),
     }
     with replacing(writable_path(path)) as partial:
-        partial.write_bytes(safetensors.torch.save(describer.tensors, metadata))
+        partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
 def check_can_save(model: Any) -> None:
     """Raise now, before a long fit, the error that :func:`save` would raise after it."""
-    Describer().describe(model)
+    encode(describe(model, with_state=False), {})
 
 
+@standard_torch()
 def load(path: str | PathLike[str]) -> Any:
     """Read a model that :func:`save` wrote. It needs no network or GPU, and runs no stored code.
 
-    A GPU, cache or checkpoint folder that this machine lacks gives way to the default.
+    Devices, and cache and checkpoint folders, are at their defaults.
 
     Raises
     ------
@@ -80,12 +85,13 @@ def load(path: str | PathLike[str]) -> Any:
     if any(name != tensor_name(values) for name, values in tensors.items()):
         raise ValueError(f"{path} is damaged: its weights do not match their checksums.")
     try:
-        return rebuild(json.loads(metadata["model"]), tensors)
+        description = decode(json.loads(metadata["model"]), tensors)
+        return rebuild(migrate(description, int(metadata["format_version"])))
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path}, written by crckit {metadata.get('written_by')}, holds a model that crckit "
-            f"{crckit.__version__} cannot rebuild ({type(error).__name__}: {error}). If the file "
-            "is the newer, upgrade crckit."
+            f"{crckit.__version__} cannot rebuild ({type(error).__name__}: {error}). Install any "
+            "plug-in that it names; if the file is the newer, upgrade crckit."
         ) from error
 
 

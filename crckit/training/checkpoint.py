@@ -1,43 +1,66 @@
 """The state of an unfinished fit, kept on disk so that the same fit can resume."""
 
+import io
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from extractors.runtime.files import replacing
 
+_in_use: ContextVar[list[Path]] = ContextVar("checkpoints")
+
+
+@contextmanager
+def keeping_checkpoints() -> Iterator[None]:
+    """Delete the block's checkpoints when the outermost such block has succeeded."""
+    if _in_use.get(None) is not None:
+        yield
+        return
+    paths: list[Path] = []
+    token = _in_use.set(paths)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
+    for path in paths:
+        path.unlink(missing_ok=True)
+
 
 class Checkpoint:
-    """One file in ``folder``, named after the fit, so that a search's fits never collide."""
+    """One file in ``folder``, named after the fit, so that a search's fits never collide.
+
+    It is made inside :func:`keeping_checkpoints`.
+
+    Attributes
+    ----------
+    state : dict
+        What the file held at first; empty for a new fit. Entries set here are written too.
+    """
 
     def __init__(self, folder: str | PathLike[str], fit_name: str) -> None:
         self.path = Path(folder).expanduser().absolute() / f"{fit_name}.checkpoint"
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._held: list[int] = []
+        self.state: dict[str, Any] = self._read() if self.path.exists() else {}
+        _in_use.get().append(self.path)
 
-    def keep_holding(self, held: np.ndarray) -> np.ndarray:
-        """Give the rows that an unfinished fit held out, or else ``held``, and remember them.
+    def write(self, **progress: Any) -> None:
+        content = io.BytesIO()  # torch's own file writer hides why a write failed
+        torch.save(self.state | progress, content)
+        with replacing(self.path) as partial:
+            partial.write_bytes(content.getbuffer())
 
-        The choice follows the features, which another device or precision rounds differently.
-        """
-        state = self.read()
-        self._held = state["held"] if state else held.tolist()
-        return np.array(self._held, dtype=int)
-
-    def read(self) -> dict[str, Any] | None:
-        if not self.path.exists():
-            return None
+    def _read(self) -> dict[str, Any]:
+        content = io.BytesIO(self.path.read_bytes())
         try:
-            return torch.load(self.path, map_location="cpu", weights_only=True)
+            if damaged := zipfile.ZipFile(content).testzip():  # torch checks no checksums
+                raise zipfile.BadZipFile(damaged)
+            content.seek(0)
+            return torch.load(content, map_location="cpu", weights_only=True)
         except Exception as error:  # the zip reader and the unpickler raise many kinds
             raise ValueError(f"{self.path} is damaged. Delete it to train afresh.") from error
-
-    def write(self, state: dict[str, Any]) -> None:
-        with replacing(self.path) as partial:
-            torch.save({**state, "held": self._held}, partial)
-
-    def remove(self) -> None:
-        self.path.unlink(missing_ok=True)

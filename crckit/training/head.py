@@ -1,8 +1,7 @@
 """The base class of heads that learn by gradient descent and can fine-tune their backbone."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import joblib
 import numpy as np
@@ -15,7 +14,8 @@ from crckit.base.copies import hold_out_with_copies
 from crckit.base.head import Head
 from crckit.base.inputs import Features
 from crckit.base.labels import class_weights
-from crckit.training.checkpoint import Checkpoint
+from crckit.base.state import fits, restore_module
+from crckit.training.checkpoint import Checkpoint, keeping_checkpoints
 from crckit.training.loop import Examples, Loop, count_steps
 from crckit.training.objective import Objective
 from crckit.training.recipe import Recipe
@@ -26,58 +26,27 @@ from crckit.training.tuning import (
     with_own_backbone,
 )
 from extractors.features.lazy_array import ImageFeatures
+from extractors.features.pixels import to_device_if_it_fits
 from extractors.networks.backbone import Backbone
+from extractors.networks.weights import restore_backbone
 from extractors.reading.images import digest
 from extractors.runtime.devices import placed
+from extractors.runtime.parameters import estimator
 from extractors.runtime.progress import progress_bar
 from extractors.runtime.repeatable import seeded, single_threaded
+from extractors.runtime.replay import replayed
 from extractors.transformers import draw_seed
 
+_CHECKPOINT_FORMAT = 2  # part of a checkpoint's name, so that an older one is never read
 
-@dataclass(kw_only=True, eq=False, repr=False)
+
+@estimator
 class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, Head):
     """A head that trains a torch module and, behind an extractor, its own copy of the backbone.
 
     A subclass names its ``view`` and writes :meth:`build_module`. It may also override
-    :meth:`initialize`, :meth:`objective` and :meth:`embed`.
-
-    Parameters
-    ----------
-    fine_tune : "auto" or bool, default="auto"
-        ``"auto"`` tunes the backbone when it follows an extractor, and warns on a plain array.
-        ``True`` makes a plain array an error. ``False`` trains the head alone.
-    trainable_stages : int or None, default=None
-        Tune only this many of the backbone's last stages (blocks, in a transformer).
-    max_epochs : int, default=8
-    batch_size : int, default=32
-        The most images in a step; the batches of an epoch are made equal.
-    learning_rate : float, default=1e-3
-        The head's peak rate. The backbone's is this times ``backbone_lr_scale``.
-    backbone_lr_scale : float or "auto", default="auto"
-        ``"auto"`` sets it for each stage from the size of its weights, lower in a transformer.
-    weight_decay : float, default=0.01
-    optimizer : "adamw" or "sgd", default="adamw"
-        SGD has momentum 0.9.
-    schedule : "cosine" or "constant", default="cosine"
-        ``"cosine"`` warms up over the first tenth of the steps.
-    augment, flip : bool, default=True
-        Rotate, zoom and shift pictures at random while fine-tuning; and mirror them too.
-    label_smoothing : float, default=0.0
-    class_weight : "auto", "balanced", dict or None, default="auto"
-        ``"auto"`` weights a class of n rows by ``1 + 100 / n``: small classes count about equally,
-        and large ones by their size. The DML heads read it as :class:`CollaborativeHead` does.
-    early_stopping : bool, default=False
-        Hold out about ``validation_fraction`` of the rows, with their near-copies; stop when their
-        loss has not fallen for ``n_iter_no_change`` epochs, and keep the best epoch.
-    validation_fraction : float, default=0.1
-    n_iter_no_change : int, default=3
-    checkpoint : folder or None, default=None
-        Save each epoch here. The same fit on the same data resumes from it, then deletes it.
-    random_state : int, RandomState or None, default=0
-    verbose : "auto" or bool, default="auto"
-        ``"auto"`` shows a progress bar in a terminal or notebook, but not in a parallel search.
-    device
-        See :class:`Head`.
+    :meth:`initialize`, :meth:`objective` and :meth:`embed`. ``initialize`` is given CPU tensors,
+    unless the class sets ``starts_on_device``.
 
     Attributes
     ----------
@@ -90,6 +59,8 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         Each epoch's ``loss`` and ``learning_rate``; with early stopping, ``validation_loss`` and
         ``validation_accuracy`` too. The losses are weighted by class.
     """
+
+    starts_on_device: ClassVar[bool] = False
 
     @abstractmethod
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> nn.Module:
@@ -110,20 +81,46 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         super().check_parameters()
         self.check_recipe()
 
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to labels of any type, and tune the backbone if ``X`` is an extractor's output."""
+        with keeping_checkpoints():
+            return super().fit(X, y)
+
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
         self.fine_tuned_ = will_fine_tune(self, features)
         self.module_: Any = self._train(features, targets, device, self.early_stopping)[0]
 
     def logits(self, features: Tensor) -> Tensor:
-        return placed(self.module_, features.device, features.dtype)(features)
+        module = placed(self.module_, features.device, features.dtype)
+        return replayed(module, features) if len(features) == 1 else module(features)
 
     def transform(self, X: Any) -> np.ndarray:
         """Give a vector for each row from the tuned backbone, for another estimator to use."""
         return self.map_batches(X, self.embed)
 
+    def get_state(self) -> dict[str, Any]:
+        state = super().get_state()
+        state["backbone"] = self.backbone_ and self.backbone_.state()
+        if hasattr(self, "module_"):
+            state["module"] = self.module_.state_dict()
+            if not fits(self._new_module, state["module"]):
+                name = type(self).__name__
+                raise ValueError(f"The {name}'s parameters have changed since fit. Fit it again.")
+        return state | {"history": self.history_}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        if "module" in state:
+            self.module_ = restore_module(self._new_module, state["module"])
+        self.backbone_: Backbone | None = state["backbone"] and restore_backbone(state["backbone"])
+        self.fine_tuned_, self.history_ = self.backbone_ is not None, state["history"]
+
+    def _new_module(self) -> nn.Module:
+        return self.build_module(self._view_shape(), len(self.classes_))
+
     @property
     def _n_features_out(self) -> int:
-        return self.n_features_in_ // (sum(self.layer_sizes_) if self.view == "regions" else 1)
+        return self._view_shape()[-1]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -135,7 +132,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     ) -> tuple[Any, np.ndarray]:
         """Set ``backbone_`` and ``history_``; give the module and the rows held out from it."""
         seed = draw_seed(self.random_state)
-        weights = class_weights(self._class_weight(), self.classes_, targets)[targets]
+        weights = class_weights(self.class_weight, self.classes_, targets)[targets]
         labels = torch.as_tensor(targets), torch.as_tensor(weights, dtype=torch.float32)
         checkpoint = self._checkpoint(features, targets)
 
@@ -158,19 +155,18 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         bar = progress_bar(self.verbose, n_steps, type(self).__name__, "step")
         with bar, seeded(seed, device):
             with single_threaded():
-                module = self.build_module(features.view_shape(self.view), len(self.classes_))
-                objective = self._start(module, frozen, kept, training)
+                module = self._new_module()
+                frozen = frozen[torch.as_tensor(kept)] if len(held) else frozen
+                objective = self._start(module, frozen, training, device)
             del frozen
             precision = training_precision(features, device)
             loop = Loop(self, objective, encoder, self.view, device, precision, seed, checkpoint)
             loop.run(training, validation if self.early_stopping else None, bar)
 
         self.history_ = loop.history
-        self.backbone_: Backbone | None = None if encoder is None else encoder.backbone
+        self.backbone_ = None if encoder is None else encoder.backbone
         if self.backbone_ is not None:
             self.backbone_.freeze()
-        if checkpoint:
-            checkpoint.remove()
         return module.requires_grad_(False), held
 
     def _held_rows(
@@ -183,19 +179,21 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
                 "early_stopping needs a class with two samples or more, not copies of one, to "
                 "hold out."
             )
-        return checkpoint.keep_holding(held) if checkpoint else held
+        if checkpoint:  # the choice follows the features, which another device rounds differently
+            return np.array(checkpoint.state.setdefault("held", held.tolist()), dtype=int)
+        return held
 
-    def _start(self, module: Any, frozen: Tensor, kept: np.ndarray, rows: Examples) -> Objective:
+    def _start(
+        self, module: Any, frozen: Tensor, rows: Examples, device: torch.device
+    ) -> Objective:
         if not self._initializes():
             return self.objective(module)
-        frozen = frozen if len(kept) == len(frozen) else frozen[kept]
-        self.initialize(module, frozen, rows.targets, rows.weights)
+        frozen = to_device_if_it_fits(frozen, device) if self.starts_on_device else frozen
+        labels = (part.to(frozen.device) for part in (rows.targets, rows.weights))
+        self.initialize(module.to(frozen.device), frozen, *labels)
         objective = self.objective(module)
         objective.start_from(frozen)
         return objective
-
-    def _class_weight(self) -> Any:
-        return self.class_weight
 
     def _initializes(self) -> bool:
         return type(self).initialize is not TrainableHead.initialize
@@ -212,21 +210,19 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             return None
         data: Any = features
         if isinstance(features, ImageFeatures):
-            data = features.encoder.fingerprint, [digest(image) for image in features.images]
+            tunable = [list(map(Tensor.numel, s)) for s in features.encoder.backbone.stages()]
+            data = features.encoder.fingerprint, tunable, list(map(digest, features.images))
         parameters = self.get_params() | dict.fromkeys(["checkpoint", "verbose", "device"])
-        name = joblib.hash((parameters, data, targets, self.classes_))
+        name = joblib.hash((_CHECKPOINT_FORMAT, parameters, data, targets, self.classes_))
         return Checkpoint(self.checkpoint, f"{type(self).__name__}-{name}")
 
     def _checked_features(self, X: Any) -> Features:
-        features = super()._checked_features(X) if self._accepts(X) else None
-        if features is None:
+        if getattr(self, "fine_tuned_", False) and not isinstance(X, ImageFeatures):
             raise ValueError(
                 f"This {type(self).__name__} fine-tuned its backbone, so it needs its extractor's "
                 "output, not a plain array, which would hold the untuned features."
             )
+        features = super()._checked_features(X)
         if isinstance(features, ImageFeatures) and self.backbone_ is not None:
             return features.with_backbone(self.backbone_)
         return features
-
-    def _accepts(self, X: Any) -> bool:
-        return isinstance(X, ImageFeatures) or not getattr(self, "fine_tuned_", False)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +16,12 @@ from crckit.training.checkpoint import Checkpoint
 from crckit.training.objective import Objective
 from crckit.training.optimizer import ScheduledOptimizer, parameter_groups
 from crckit.training.recipe import Recipe
-from crckit.training.replay import ReplayedStep
 from crckit.training.step import Step, count_shards, trainable
 from extractors.features.pixels import to_device_if_it_fits
 from extractors.networks.encoder import Encoder, View
-from extractors.runtime.devices import explain_out_of_memory
+from extractors.runtime.memory import explain_out_of_memory
 from extractors.runtime.repeatable import reseed, workers
+from extractors.runtime.replay import Replay
 
 _STEPS_BETWEEN_CHECKS = 20  # reading the loss makes the host wait for the device
 
@@ -86,7 +87,7 @@ class Loop:
                 n_shards,
                 loss,
             )
-            call = ReplayedStep(step, device) if is_replayed else step
+            call = partial(Replay(device), step) if is_replayed else step
             best = self._resume(modules, optimizer)
             bar.update(len(self.history) * n_steps)
             while len(self.history) < recipe.max_epochs and not self._has_stalled():
@@ -109,7 +110,7 @@ class Loop:
         reseed(self.seed + 1 + epoch, self.device)  # a resumed fit then draws the same numbers
         # Batches have one size, which a CUDA graph needs: the last is filled from the first.
         order = torch.randperm(len(training)).repeat(2)[: math.prod(shape)].view(shape)
-        self.objective.train()
+        step.set_training(True)
         step.total_loss.zero_()
         for index, rows in enumerate(order.to(training.values.device)):
             done, total = epoch * n_steps + index, self.recipe.max_epochs * n_steps
@@ -124,7 +125,7 @@ class Loop:
         return {"epoch": epoch + 1, "loss": loss, "learning_rate": rate}
 
     def _validate(self, step: Step, validation: Examples, batch_size: int) -> dict[str, float]:
-        self.objective.eval()
+        step.set_training(False)
         batches = torch.arange(len(validation)).split(batch_size)
         logits = torch.cat([step.logits(validation.take(b)[0].to(self.device)) for b in batches])
         logits, targets = logits.float().cpu(), validation.targets
@@ -148,18 +149,18 @@ class Loop:
             raise diverged(self.recipe)
 
     def _resume(self, modules: nn.Module, optimizer: ScheduledOptimizer) -> dict[str, Any] | None:
-        state = self.checkpoint.read() if self.checkpoint else None
-        if state is None:
+        state = self.checkpoint.state if self.checkpoint else {}
+        if "modules" not in state:
             return None
-        modules.load_state_dict(state["modules"])
-        optimizer.load_state_dict(state["optimizer"])
+        modules.load_state_dict(state.pop("modules"))
+        optimizer.load_state_dict(state.pop("optimizer"))
         self.history = state["history"]
-        return state["best"]
+        return state.pop("best")
 
     def _keep(self, modules: nn.Module, optimizer: ScheduledOptimizer, best: Any) -> None:
         if self.checkpoint:
             states = {"modules": modules.state_dict(), "optimizer": optimizer.state_dict()}
-            self.checkpoint.write({**states, "history": self.history, "best": best})
+            self.checkpoint.write(**states, history=self.history, best=best)
 
 
 def count_steps(n_rows: int, batch_size: int) -> int:

@@ -40,7 +40,7 @@ def _pace(stage: list[nn.Parameter], backbone: Backbone) -> float:
     rms = math.sqrt(
         sum(p.square().sum().item() for p in matrices) / sum(map(Tensor.numel, matrices))
     )
-    return rms * (TRANSFORMER_PACE if backbone.has_class_token else CONVOLUTIONAL_PACE)
+    return rms * (TRANSFORMER_PACE if backbone.is_transformer else CONVOLUTIONAL_PACE)
 
 
 class ScheduledOptimizer:

@@ -1,20 +1,21 @@
-"""A linear classifier on normalised features, fitted by L-BFGS before the training loop."""
+"""Logistic regression on normalised features, by L-BFGS: the baseline, and the heads' start."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from crckit.base.calibration import fit_sharpness
 from crckit.base.copies import hold_out_with_copies
 from crckit.base.normalizer import Normalizer
 
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C
 DEFAULT_STRENGTH = 100.0  # when too few rows can be held out to choose one
 _MIN_HELD_ROWS = 10
-_SHARPNESSES = (1.0, 1.2, 1.4, 1.7, 2.0)
+_SHARPNESS_BOUNDS = (1.0, 2.0)
 _UNTESTED_ODDS = 4.0  # when no class has a second sample to hold out
 
 
@@ -28,9 +29,9 @@ class HeldOut(NamedTuple):
 class Probe(nn.Module):
     """Logistic regression on normalised vectors."""
 
-    def __init__(self, n_features: int, n_classes: int) -> None:
+    def __init__(self, n_features: int, n_classes: int, softness: float = 4.0) -> None:
         super().__init__()
-        self.normalizer = Normalizer(n_features)
+        self.normalizer = Normalizer(n_features, softness)
         self.linear = nn.Linear(n_features, n_classes)
 
     def forward(self, vectors: Tensor) -> Tensor:
@@ -66,10 +67,31 @@ class Probe(nn.Module):
             result = _judge(logits, targets[held], weights[held])
         if reshaped:
             rows = self._normalized(reshaped(np.arange(len(targets))))
-        solution = _solve(rows, targets, weights, strength, solution)
+        self._keep(_solve(rows, targets, weights, strength, solution))
+        return result
+
+    @torch.no_grad()
+    def fit_by_folds(self, vectors: Tensor, targets: Tensor, folds: list[Any]) -> float:
+        """Solve at the strength that is most accurate over (train, test) ``folds``; give it."""
+        rows, weights = self._normalized(vectors), torch.ones_like(vectors[:, 0])
+        n_classes = self.linear.out_features
+        share = 0.5 if n_classes == 2 else 1  # scikit-learn gives two classes one vector
+        start = rows.new_zeros(n_classes, rows.shape[1] + 1)
+        accuracies = dict.fromkeys(STRENGTHS, 0.0)
+        for train, test in folds:
+            data, solution = (rows[train], targets[train], weights[train]), start
+            for strength in STRENGTHS:
+                solution = _solve(*data, share * strength, solution)
+                is_right = _logits(rows[test], solution).argmax(1) == targets[test]
+                accuracies[strength] += float(is_right.double().mean())
+        # A tie goes to the larger, since a small one gives timid probabilities.
+        best = max(STRENGTHS[::-1], key=accuracies.__getitem__) if folds else DEFAULT_STRENGTH
+        self._keep(_solve(rows, targets, weights, share * best, start))
+        return best
+
+    def _keep(self, solution: Tensor) -> None:
         self.linear.weight.copy_(solution[:, :-1])
         self.linear.bias.copy_(solution[:, -1])
-        return result
 
     def _normalized(self, vectors: Tensor) -> Tensor:
         self.normalizer.fit(vectors)
@@ -79,8 +101,9 @@ class Probe(nn.Module):
 def _judge(logits: Tensor, targets: Tensor, weights: Tensor) -> HeldOut:
     is_right = logits.argmax(1) == targets
     odds = (weights[is_right].sum() + 1) / (weights[~is_right].sum() + 1)
-    sharpness = min(_SHARPNESSES, key=lambda s: float(_log_loss(s * logits, targets, weights)))
-    return HeldOut(float(odds), sharpness)
+    shares = F.normalize(weights, p=1, dim=0)
+    sharpness, _ = fit_sharpness(logits[None], targets, shares, bounds=_SHARPNESS_BOUNDS)
+    return HeldOut(float(odds), float(sharpness))
 
 
 def _solve(

@@ -1,5 +1,6 @@
 """One optimisation step: augment, encode, score, differentiate and update."""
 
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -46,6 +47,20 @@ class Step:
     def __post_init__(self) -> None:
         self._head_parameters = trainable(self.objective)
         self._backbone_parameters = trainable(self.encoder) if self.encoder else []
+        # Threads would take turns at the generator in no fixed order.
+        self._map: Callable = map if self.n_shards > 1 and self._draws() else self.pool.map
+
+    def set_training(self, mode: bool) -> None:
+        for module in filter(None, [self.objective, self.encoder]):
+            module.train(mode)
+
+    def _draws(self) -> bool:
+        """Whether the backbone draws random numbers in training, as dropout does."""
+        assert self.encoder is not None
+        size, before = self.encoder.backbone.preprocessing.image_size, torch.get_rng_state()
+        with torch.no_grad():
+            self.encoder.train()(torch.zeros(1, size, size, 3), self.view)
+        return not torch.equal(before, torch.get_rng_state())
 
     def __call__(self, *batch: Tensor) -> None:
         inputs, targets, weights, rows = (part.to(self.total_loss.device) for part in batch)
@@ -71,7 +86,6 @@ class Step:
     def _encode(self, pixels: Tensor, augment: bool, for_training: bool = True) -> list[Tensor]:
         encoder = self.encoder
         assert encoder is not None
-        # Drawn here, since the threads would take turns at the generator in no fixed order.
         crops = random_crops(len(pixels), self.optimizer.recipe.flip, pixels.device)
 
         def run(pixels: Tensor, crops: Tensor) -> Tensor:
@@ -80,7 +94,7 @@ class Step:
             with torch.set_grad_enabled(for_training), autocast(pixels.device, self.precision):
                 return encoder(cut, self.view)
 
-        return list(self.pool.map(run, pixels.chunk(self.n_shards), crops.chunk(self.n_shards)))
+        return list(self._map(run, pixels.chunk(self.n_shards), crops.chunk(self.n_shards)))
 
     def _backbone_gradients(self, shards: list[Tensor], upstream: Tensor) -> dict[Tensor, Tensor]:
         parameters: list[Tensor] = list(self._backbone_parameters)

@@ -1,7 +1,9 @@
 """Decide whether a head fine-tunes, and give it a backbone of its own to train."""
 
+import contextlib
 import copy
 import warnings
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -13,6 +15,7 @@ from extractors.runtime.devices import autocast, resolve_precision
 from extractors.runtime.repeatable import single_threaded
 
 _CALIBRATION_IMAGES = 32
+_OUR_FRAMES = str(Path(__file__).parents[1]), contextlib.__file__.removesuffix(".py")
 
 
 def will_fine_tune(recipe: Recipe, features: Features) -> bool:
@@ -20,9 +23,9 @@ def will_fine_tune(recipe: Recipe, features: Features) -> bool:
     if not recipe.fine_tune or recipe.trainable_stages == 0:
         return False
     if isinstance(features, ImageFeatures):
-        if next(features.encoder.parameters(), None) is not None:
+        if features.encoder.backbone.stages():
             return True
-        problem = "the backbone has no parameters. Use another"
+        problem = "the backbone has no parameters that require gradients. Unfreeze some"
     else:
         problem = (
             "it was given a plain array, which has no backbone. Put it straight after the "
@@ -31,7 +34,7 @@ def will_fine_tune(recipe: Recipe, features: Features) -> bool:
     message = f"{type(recipe).__name__} cannot fine-tune: {problem}, or set fine_tune=False."
     if recipe.fine_tune != "auto":
         raise ValueError(message)
-    warnings.warn(message, stacklevel=7)
+    warnings.warn(message, skip_file_prefixes=_OUR_FRAMES)
     return False
 
 

@@ -7,17 +7,19 @@ never hit. A full store keeps what it holds, and drops only entries that have go
 import functools
 import threading
 import time
+import warnings
+import zlib
 from collections import OrderedDict
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-import psutil
 import safetensors.torch
 from torch import Tensor
 
-from extractors.runtime.files import replacing
+from extractors.runtime.files import remove_abandoned, replacing
+from extractors.runtime.memory import host_memory
 
 type Kind = Literal["whole", "cells", "pixels"]
 type CacheOption = str | PathLike[str] | None
@@ -71,49 +73,68 @@ class MemoryStore(Store):
     def _has_room(self, n_bytes: int) -> bool:
         if self.size + n_bytes <= self.budget / 16:
             return True
-        memory = psutil.virtual_memory()  # each worker of a search has a budget of its own
-        return self.size + n_bytes <= self.budget and memory.available > memory.total / 4
+        free, total = host_memory()  # each worker of a search has a budget of its own
+        return self.size + n_bytes <= self.budget and free > total / 4
 
 
 class FolderStore(Store):
-    """A file for each entry. It appears by an atomic rename, so writers need no lock."""
+    """A file for each entry: safetensors, then a checksum. Atomic renames spare writers a lock."""
 
     def __init__(self, folder: Path, budget: int) -> None:
         self.folder = folder
         self.budget = budget
         self._size = 0
         self._offered_since_count = budget
+        self._has_warned = False
 
     def get(self, key: str) -> Tensor | None:
-        try:
-            return safetensors.torch.load((self.folder / f"{key}.entry").read_bytes())["value"]
-        except FileNotFoundError, safetensors.SafetensorError:
-            return None  # a damaged entry is a miss, and is then written again
+        """A damaged entry is a miss, and is then written again."""
+        with suppress(OSError):
+            entry = (self.folder / f"{key}.entry").read_bytes()
+            if entry[-4:] == _checksum(key, content := entry[:-4]):
+                return safetensors.torch.load(content)["value"]
+        return None
 
     def put(self, key: str, value: Tensor) -> None:
         content = safetensors.torch.save({"value": value.contiguous()})
+        try:
+            self._write(self.folder / f"{key}.entry", content + _checksum(key, content))
+        except OSError as error:
+            # Windows will not replace an entry that another process has written and is reading.
+            if not self._has_warned and self.get(key) is None:
+                self._has_warned = True
+                message = f"Going on without adding to the cache in {self.folder}: {error}"
+                warnings.warn(message, stacklevel=2)
+
+    def _write(self, file: Path, entry: bytes) -> None:
         if self._offered_since_count >= self.budget / 64:  # other processes write here too
             self._count_and_tidy()
-        self._offered_since_count += len(content)
-        if self._size + len(content) > self.budget:
+        self._offered_since_count += len(entry)
+        if self._size + len(entry) > self.budget:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self.folder / f"{key}.entry", durable=False) as partial:
-            partial.write_bytes(content)
-        self._size += len(content)
+        with replacing(file, durable=False) as partial:
+            partial.write_bytes(entry)
+        self._size += len(entry)
 
     def _count_and_tidy(self) -> None:
+        remove_abandoned(self.folder)
         files = []
         for file in self.folder.glob("*.entry"):
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 status = file.stat()
                 files.append((status.st_mtime, status.st_size, file))
         self._size, self._offered_since_count = sum(size for _, size, _ in files), 0
         for written, size, file in sorted(files):
             if self._size <= 0.9 * self.budget or time.time() - written < FOLDER_IDLE_SECONDS:
                 break
-            file.unlink(missing_ok=True)
-            self._size -= size
+            with suppress(OSError):
+                file.unlink(missing_ok=True)
+                self._size -= size
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return zlib.crc32(content, zlib.crc32(key.encode())).to_bytes(4)
 
 
 def resolve_cache(cache: object) -> Path | Literal["memory"] | None:

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from extractors.networks.backbone import Backbone, Encoding
-from extractors.runtime.devices import autocast, exact_float32, explain_out_of_memory, placed
+from extractors.runtime.devices import autocast, placed
+from extractors.runtime.memory import explain_out_of_memory
 from extractors.runtime.repeatable import single_threaded, workers
+from extractors.runtime.replay import replayed
 
 AUTO_BATCH_SIZES = {"cpu": 4, "cuda": 64}
 
@@ -50,7 +52,7 @@ def encode(
     stream = iter(pixels)
     batches = iter(lambda: list(itertools.islice(stream, runtime.batch_size)), [])
     remedy = f"Lower the extractor's batch_size (now {runtime.batch_size}) or image_size."
-    with explain_out_of_memory(remedy), exact_float32():
+    with explain_out_of_memory(remedy):
         network = placed(backbone, runtime.device, runtime.precision)
         first = next(batches, [])
         if 0 < len(first) < runtime.batch_size and _needs_no_padding(network, runtime):
@@ -81,7 +83,7 @@ def _run(
     pixels = network.crop_centre(torch.stack(images).to(runtime.device))
     pixels = torch.cat([pixels, pixels[:1].expand(padded_size - len(rows), -1, -1, -1)])
     with torch.no_grad(), autocast(runtime.device, runtime.precision):
-        whole, cells = (values[: len(rows)] for values in network(pixels))
+        whole, cells = (values[: len(rows)] for values in replayed(network, pixels))
     whole, cells = whole.float().cpu(), cells.to(runtime.precision).cpu()
     return [(row, Encoding(whole[i], cells[i])) for i, row in enumerate(rows)]
 

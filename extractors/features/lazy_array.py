@@ -19,6 +19,7 @@ from extractors.networks.encoder import Encoder, View
 from extractors.reading.images import ImageSource, digest
 from extractors.runtime.progress import progress_bar
 from extractors.runtime.repeatable import single_threaded
+from extractors.runtime.settings import standard_torch
 
 
 class ImageFeatures(NDArrayOperatorsMixin):
@@ -66,6 +67,7 @@ class ImageFeatures(NDArrayOperatorsMixin):
         """The shape of one image's ``view``."""
         return self.encoder.shape(view)
 
+    @standard_torch()
     def view(self, view: View) -> Tensor:
         """Compute the frozen features, as a new float32 tensor on the CPU.
 
@@ -112,6 +114,7 @@ class ImageFeatures(NDArrayOperatorsMixin):
                 bar.update()
         return result
 
+    @standard_torch()
     def decoded(self) -> ImageFeatures:
         """Decode every image now, and give features that never read the files again."""
         if self._decoded is not None:

@@ -12,7 +12,7 @@ from extractors.features.cache import Store
 from extractors.networks.backbone import Preprocessing
 from extractors.reading.decoding import decode_all
 from extractors.reading.images import ImageSource
-from extractors.runtime.devices import free_memory
+from extractors.runtime.memory import free_memory
 
 MEMORY_SHARE = 0.25  # of what is free: the most that one array of images or features may take
 

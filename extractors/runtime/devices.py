@@ -4,12 +4,8 @@ import copy
 import multiprocessing
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 from weakref import WeakKeyDictionary
 
-import psutil
 import torch
 from torch import nn
 
@@ -24,10 +20,14 @@ def resolve_device(device: Device) -> torch.device:
     """Turn a ``device`` parameter into a device that exists on this machine."""
     name = str(device)
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        usable = [n for n in range(torch.cuda.device_count()) if _can_run(n)]
+        if not usable:
+            return torch.device("cpu")
         # A parent numbers its worker processes in turn, so they spread over the GPUs.
-        if name == "cuda" and (numbers := multiprocessing.current_process()._identity):
-            return torch.device("cuda", numbers[-1] % torch.cuda.device_count())
+        if numbers := multiprocessing.current_process()._identity:
+            return torch.device("cuda", usable[numbers[-1] % len(usable)])
+        current = torch.cuda.current_device()
+        return torch.device("cuda", current if current in usable else usable[0])
     if name == "cpu":
         return torch.device("cpu")
     if not _GPU_NAME.fullmatch(name):
@@ -38,6 +38,25 @@ def resolve_device(device: Device) -> torch.device:
             "devices. Use device='auto' or device='cpu'."
         )
     return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
+
+
+def _can_run(index: int) -> bool:
+    """Whether this build of torch holds kernels for a GPU, or code to compile them from."""
+    if not torch.cuda.is_available():
+        return False
+    major, minor = torch.cuda.get_device_capability(index)
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not builds or any(  # AMD's builds have other names
+        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major)
+        for kind, a, b in builds
+    ):
+        return True
+    warnings.warn(
+        f"This build of torch cannot run cuda:{index}, of compute capability {major}.{minor}, so "
+        "device='auto' passes it over. Install a build that can, or set device='cpu'.",
+        stacklevel=1,
+    )
+    return False
 
 
 def device_after_loading(device: Device) -> Device:
@@ -74,22 +93,6 @@ def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
     )
 
 
-@contextmanager
-def exact_float32() -> Iterator[None]:
-    """Turn off cuDNN's default TF32, whose 10-bit fractions would part a GPU from a CPU."""
-    cudnn: Any = torch.backends.cudnn
-    # torch has two interfaces to this. Only the newer can always be read, and only the older
-    # leaves both in agreement when it is set.
-    was_on = cudnn.conv.fp32_precision == "tf32"
-    if was_on:
-        cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        if was_on:
-            cudnn.allow_tf32 = True
-
-
 def placed[ModuleT: nn.Module](
     module: ModuleT, device: torch.device, dtype: torch.dtype
 ) -> ModuleT:
@@ -109,20 +112,3 @@ def placed[ModuleT: nn.Module](
                 layer.to(dtype)
         copies[device, dtype] = moved
     return copies[device, dtype]
-
-
-def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated on ``device``."""
-    if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + idle
-    return psutil.virtual_memory().available
-
-
-@contextmanager
-def explain_out_of_memory(remedy: str) -> Iterator[None]:
-    """Say what to change when the GPU runs out of memory."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise torch.OutOfMemoryError(f"The GPU ran out of memory. {remedy}") from error

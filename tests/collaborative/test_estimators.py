@@ -18,8 +18,8 @@ HEADS = [CRCClassifier, ProCRCClassifier, PCRCClassifier]
 
 def fixed(rule, alpha, **parameters):
     if rule == "probabilistic":
-        return ProCRCClassifier(alpha=alpha, **parameters), 1e-3
-    return CRCClassifier(alpha=alpha, rule=rule, **parameters), 0
+        return ProCRCClassifier.paper(alpha=alpha, **parameters), 1e-3
+    return CRCClassifier.paper(alpha=alpha, rule=rule, **parameters), 0
 
 
 @pytest.mark.parametrize("rule", ["residual", "regularized", "probabilistic"])
@@ -58,7 +58,7 @@ def test_large_ill_conditioned_pixels_keep_their_labels(rule, alpha, n_rows, sid
 def test_the_rbf_kernel_follows_the_formula():
     X, y = classes([8, 5, 6], 10)
     queries = classes([2] * 3, 10, seed=1)[0]
-    head = CRCClassifier(alpha=0.1, rule="residual", kernel="rbf", kernel_gamma=2.0).fit(X, y)
+    head = CRCClassifier.paper(alpha=0.1, rule="residual", kernel="rbf", kernel_gamma=2.0).fit(X, y)
 
     G, k = rbf_kernel(unit(X), gamma=2), rbf_kernel(unit(queries), unit(X), gamma=2)
     codes = k @ np.linalg.inv(G + 0.1 * np.eye(len(X)))
@@ -71,7 +71,7 @@ def test_the_rbf_kernel_follows_the_formula():
 def test_robust_procrc_is_the_reweighted_solution(n_features):
     X, y = classes([8, 5, 6], n_features)
     queries = unit(classes([1] * 3, n_features, seed=1)[0])
-    head = ProCRCClassifier(alpha=0.1, gamma=0.01, robust=True).fit(X, y)
+    head = ProCRCClassifier.paper(alpha=0.1, gamma=0.01, robust=True).fit(X, y)
 
     X = unit(X)
     penalties = formulas.system(X, y, 0.1, 0.01, 3) - X @ X.T
@@ -138,7 +138,8 @@ def test_opposite_classes_get_an_intercept_and_others_do_not():
 
     assert head.fit_intercept_
     assert head.score(X, y) > 0.95
-    assert not CRCClassifier(alpha=0.1).fit(X, y).fit_intercept_
+    assert CRCClassifier(alpha=0.1).fit(X, y).fit_intercept_
+    assert not CRCClassifier.paper().fit(X, y).fit_intercept_
     assert not CRCClassifier().fit(*classes([20] * 5, 64)).fit_intercept_
 
 
@@ -173,7 +174,7 @@ def test_partial_fit_adds_samples_and_classes_as_a_full_fit_would(parameters):
     head.partial_fit(X[rest[:1]], y[rest[:1]]).partial_fit(X[rest[1:]], y[rest[1:]])
 
     order = np.r_[first, rest]
-    full = CRCClassifier(class_weight="balanced", **parameters | chosen).fit(X[order], y[order])
+    full = CRCClassifier(**parameters | chosen).fit(X[order], y[order])
     assert (head.alpha_, head.rule_) == (chosen["alpha"], chosen["rule"])
     np.testing.assert_allclose(head.predict_proba(X), full.predict_proba(X), atol=1e-5)
     np.testing.assert_array_equal(head.explain(X)[0], full.explain(X)[0])
@@ -195,7 +196,7 @@ def test_explain_gives_the_code_by_training_row(n_features):
     X, y = classes([15, 6, 11], n_features)
     queries = classes([1] * 3, n_features, seed=1)[0]
 
-    indices, weights = CRCClassifier(alpha=0.1).fit(X, y).explain(queries, n_samples=4)
+    indices, weights = CRCClassifier.paper(alpha=0.1).fit(X, y).explain(queries, n_samples=4)
 
     codes = np.linalg.solve(formulas.system(unit(X), y, 0.1, 0, 3), unit(X) @ unit(queries).T).T
     np.testing.assert_array_equal(indices, np.argsort(-np.abs(codes))[:, :4])
@@ -220,7 +221,7 @@ def test_pcrc_on_one_region_is_crc(voting):
 def test_hard_voting_is_the_majority_of_the_regions():
     X, y = classes([15] * 3, 5 * 12, spread=2)
     queries = classes([20] * 3, 5 * 12, seed=1, spread=2)[0]
-    head = PCRCClassifier(alpha=0.1, rule="regularized", voting="hard", layer_sizes=[5]).fit(X, y)
+    head = PCRCClassifier.paper(alpha=0.1, layer_sizes=[5]).fit(X, y)
 
     pairs = zip(np.split(X, 5, axis=1), np.split(queries, 5, axis=1), strict=True)
     votes = [formulas.scores(unit(a), y, unit(b), 0.1, "regularized").argmin(1) for a, b in pairs]
@@ -293,7 +294,7 @@ def test_large_classes_solve_after_the_thread_count_has_been_set(n_features):
         formulas.unit(X), y, formulas.unit(X[:9]), 0.1, "probabilistic", 1e-3
     )
 
-    found = ProCRCClassifier(alpha=0.1).fit(X, y).decision_function(X[:9])
+    found = ProCRCClassifier.paper(alpha=0.1).fit(X, y).decision_function(X[:9])
 
     np.testing.assert_allclose(-found, expected, rtol=1e-3, atol=1e-5)
 

@@ -148,7 +148,7 @@ def test_the_dictionary_comes_from_the_final_backbone(photos, loss):
     model = make_pipeline(tiny.whole(), head).fit(*photos)
     tuned = model[0].transform(photos[0]).with_backbone(head.backbone_).view("whole")
 
-    rows = head.coders_[0].training_rows()[head.atom_rows_.argsort()]
+    rows = head.classifier_.coders_[0].training_rows()[head.classifier_.atom_rows_.argsort()]
 
     np.testing.assert_allclose(rows, formulas.unit(tuned), atol=1e-6)
     assert hasattr(head, "validation_score_") and not hasattr(head, "loo_score_")

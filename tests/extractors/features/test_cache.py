@@ -75,12 +75,40 @@ def test_changed_weights_are_never_stale(photos):
     np.testing.assert_allclose(tiny.whole(backbone=module).transform(photos[0]), 2 * before, 1e-5)
 
 
-def test_entries_cut_short_are_made_again(photos, tmp_path):
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "swapped"])
+def test_damaged_entries_are_made_again(photos, tmp_path, damage):
     expected = np.array(tiny.regions(cache=tmp_path).transform(photos[0]))
-    for entry in tmp_path.rglob("*.entry"):
-        entry.write_bytes(entry.read_bytes()[:-3])
+    for folder in tmp_path.iterdir():
+        another = next(folder.iterdir()).read_bytes()
+        for entry in folder.iterdir():
+            own = entry.read_bytes()
+            zeroed = own[:-60] + bytes(40) + own[-20:]
+            entry.write_bytes({"cut": own[:-3], "zeroed": zeroed, "swapped": another}[damage])
 
     np.testing.assert_array_equal(tiny.regions(cache=tmp_path).transform(photos[0]), expected)
+
+
+def refuse(path, target):
+    raise PermissionError(13, "Access is denied")
+
+
+def test_a_cache_that_cannot_be_written_does_not_end_the_fit(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("pathlib.Path.replace", refuse)
+
+    with pytest.warns(UserWarning, match="cache.*denied") as caught:
+        model = make_pipeline(tiny.whole(cache=tmp_path), CRCClassifier()).fit(*photos)
+
+    assert model.score(*photos) > 0.9 and len(caught) <= 3
+
+
+def test_an_entry_that_another_process_holds_open_is_left_quietly(tmp_path, monkeypatch, recwarn):
+    store = cache.FolderStore(tmp_path, 2**30)
+    store.put("key", torch.ones(3))
+    monkeypatch.setattr("pathlib.Path.replace", refuse)
+
+    store.put("key", torch.ones(3))
+
+    assert store.get("key").tolist() == [1, 1, 1] and not recwarn
 
 
 def test_concurrent_writers_leave_whole_entries(tmp_path):

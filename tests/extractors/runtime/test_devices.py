@@ -7,13 +7,13 @@ from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
 from extractors.features import pixels
+from extractors.runtime.devices import resolve_device
 from tests import tiny
 
 
 def device_with_many_gpus():
-    from extractors.runtime.devices import resolve_device
-
     torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 64
+    torch.cuda.get_device_capability, torch.cuda.get_arch_list = lambda _: (9, 0), lambda: ["sm_90"]
     return resolve_device("auto")
 
 
@@ -23,6 +23,30 @@ def test_parallel_workers_take_different_gpus():
         one, other, again = (job.result() for job in jobs)
 
     assert one == again != other
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "builds", "expected"),
+    [
+        ([(6, 1)], "sm_75 sm_90 compute_90", "cpu"),
+        ([(12, 0)], "sm_80 sm_90", "cpu"),
+        ([(12, 0)], "sm_80 compute_90", "cuda:0"),
+        ([(8, 9)], "sm_86 sm_100", "cuda:0"),
+        ([(9, 4)], "gfx942", "cuda:0"),
+        ([(5, 2), (10, 0)], "sm_86 sm_100", "cuda:1"),
+    ],
+)
+def test_auto_takes_only_a_gpu_that_torch_can_run(
+    monkeypatch, recwarn, capabilities, builds, expected
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", capabilities.__len__)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", builds.split)
+
+    assert str(resolve_device("auto")) == expected
+    assert bool(recwarn) == (expected != "cuda:0")
 
 
 def test_a_clone_carries_no_weights_to_a_worker(photos):

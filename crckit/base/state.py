@@ -1,0 +1,31 @@
+"""Rebuild a torch module from weights that come from an untrusted file."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from extractors.runtime.repeatable import seeded
+
+
+def fits(build: Callable[[], nn.Module], weights: dict[str, Tensor]) -> bool:
+    """Whether ``build`` makes a module of the shapes of ``weights``, without allocating it."""
+    with seeded(0):
+        try:
+            with torch.device("meta"):
+                module = build()
+        except (RuntimeError, TypeError) as error:
+            if "meta" not in str(error).lower():
+                raise
+            module = build()  # a plug-in's constructor may read its tensors' values
+    expected = {name: values.shape for name, values in module.state_dict().items()}
+    return expected == {name: values.shape for name, values in weights.items()}
+
+
+def restore_module[M: nn.Module](build: Callable[[], M], weights: dict[str, Tensor]) -> M:
+    if not fits(build, weights):
+        raise ValueError("its declared sizes are not those of its weights")
+    with seeded(0):
+        module = build()
+    module.load_state_dict(weights)
+    return module.eval().requires_grad_(False)

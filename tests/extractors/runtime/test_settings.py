@@ -1,0 +1,58 @@
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from sklearn.pipeline import make_pipeline
+
+import crckit
+from extractors.runtime.settings import standard_torch
+from tests import tiny
+
+
+@contextmanager
+def changed(read, write, value):
+    before = read()
+    write(value)
+    try:
+        yield
+        assert read() == value
+    finally:
+        write(before)
+
+
+SETTINGS = {
+    "float64": lambda: changed(torch.get_default_dtype, torch.set_default_dtype, torch.float64),
+    "fast products": lambda: changed(
+        torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "medium"
+    ),
+    "device": lambda: torch.device("meta"),
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu"),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", ["hiergat", "dml-crc"])
+def test_a_programs_own_settings_change_nothing(photos, tmp_path, name, setting):
+    def probabilities():
+        # A size of its own, so that the network is not one that an earlier test has built.
+        extractor = tiny.regions(image_size=33 + list(SETTINGS).index(setting), cache=None)
+        model = make_pipeline(extractor, tiny.head(name, max_epochs=1, device="cpu"))
+        crckit.save(model.fit(photos[0][::2], photos[1][::2]), tmp_path / "model")
+        return crckit.load(tmp_path / "model").predict_proba(photos[0][:4])
+
+    with SETTINGS[setting]():
+        found = probabilities()
+
+    np.testing.assert_allclose(found, probabilities(), atol=1e-6)
+
+
+def test_tf32_is_off_inside_and_as_it_was_afterwards():
+    operations = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    with SETTINGS["fast products"]():
+        with standard_torch():
+            assert [operation.fp32_precision for operation in operations] == ["ieee"] * 2
+        assert [operation.fp32_precision for operation in operations] == ["tf32"] * 2
+        assert torch.backends.cudnn.allow_tf32
