@@ -148,7 +148,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             values, positions = features.pixels()
         training, validation = (
             Examples(values, positions[rows], *(part[rows] for part in labels))
-            for rows in (kept, held)
+            for rows in map(torch.as_tensor, (kept, held))
         )
 
         n_steps = self.max_epochs * count_steps(len(kept), self.batch_size)

@@ -10,6 +10,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 from sklearn.metrics.pairwise import rbf_kernel
 
 from crckit import CRCClassifier, PCRCClassifier, ProCRCClassifier
+from tests import tiny
 from tests.collaborative import formulas
 from tests.collaborative.formulas import classes, unit
 
@@ -141,6 +142,30 @@ def test_opposite_classes_get_an_intercept_and_others_do_not():
     assert CRCClassifier(alpha=0.1).fit(X, y).fit_intercept_
     assert not CRCClassifier.paper().fit(X, y).fit_intercept_
     assert not CRCClassifier().fit(*classes([20] * 5, 64)).fit_intercept_
+
+
+@pytest.mark.parametrize("name", ["crc", "procrc", "pcrc", "dml-crc", "dml-procrc"])
+@pytest.mark.filterwarnings("ignore:.*cannot fine-tune")
+@pytest.mark.parametrize("problem", ["unequal", "centred"])
+def test_the_chosen_alpha_gives_the_same_model_again(name, problem):
+    X, y = classes([500, 100, 8] if problem == "unequal" else [30] * 3, 12, spread=1.5)
+    X = X - X.mean(0) * (problem == "centred")
+    automatic = tiny.head(name).fit(X, y)
+
+    fixed = tiny.head(name, alpha=automatic.alpha_).fit(X, y)
+
+    np.testing.assert_allclose(fixed.predict_proba(X), automatic.predict_proba(X), atol=1e-9)
+
+
+@pytest.mark.parametrize("name", tiny.HEADS)
+@pytest.mark.filterwarnings("ignore:.*cannot fine-tune")
+def test_automatic_class_weights_mean_the_same_in_every_head(name):
+    X, y = classes([50, 10, 4], 12)
+    automatic, spelled_out = (
+        tiny.head(name, class_weight=weights).fit(X, y).predict_proba(X)
+        for weights in ("auto", {0: 3, 1: 11, 2: 26})
+    )
+    np.testing.assert_allclose(automatic, spelled_out, atol=1e-9)
 
 
 @pytest.mark.parametrize("jitter", [0, 0.05])

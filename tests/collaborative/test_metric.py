@@ -74,11 +74,15 @@ def test_without_the_metric_it_is_its_base(kind, base):
 
 def test_the_whole_metric_is_crc_in_the_learned_space():
     X, y = formulas.classes([9, 6, 12], 20)
-    head = DMLCRCClassifier(fine_tune=False, alpha=0.1, metric_share=1).fit(X, y)
+    head = DMLCRCClassifier(fine_tune=False, alpha=0.1, metric_share=1, fit_intercept=False).fit(
+        X, y
+    )
     white = head.transform(X)
 
     expected = (
-        crckit.CRCClassifier(alpha=0.1, rule=head.rule_).fit(white, y).decision_function(white)
+        crckit.CRCClassifier(alpha=0.1, rule=head.rule_, fit_intercept=False)
+        .fit(white, y)
+        .decision_function(white)
     )
 
     np.testing.assert_allclose(head.decision_function(X), expected, rtol=1e-8)

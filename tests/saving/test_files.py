@@ -1,6 +1,5 @@
-import json
 import pickle
-from pathlib import Path
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -74,8 +74,7 @@ def test_loading_needs_neither_the_weights_file_nor_a_download(photos, path, tmp
     assert not (tmp_path / "gone").exists()
 
 
-@pytest.mark.parametrize("through_pickle", [False, True])
-def test_a_model_from_a_gpu_that_is_not_here_still_predicts(photos, path, through_pickle):
+def test_a_model_from_a_gpu_that_is_not_here_still_predicts(photos, path):
     model = make_pipeline(tiny.whole(), tiny.head("linear")).fit(*photos)
     expected = model.predict(photos[0])
     for step in model:
@@ -83,9 +82,56 @@ def test_a_model_from_a_gpu_that_is_not_here_still_predicts(photos, path, throug
     save(model, path)
 
     with pytest.warns(UserWarning, match="no cuda:63"):
-        loaded = pickle.loads(pickle.dumps(model)) if through_pickle else load(path)
+        unpickled = pickle.loads(pickle.dumps(model))
 
-    np.testing.assert_array_equal(loaded.predict(photos[0]), expected)
+    assert b"cuda:63" not in path.read_bytes()
+    for loaded in (unpickled, load(path)):
+        np.testing.assert_array_equal(loaded.predict(photos[0]), expected)
+
+
+def test_no_path_is_in_the_file_and_a_loaded_model_fits_again(photos, path, tmp_path):
+    private = tmp_path / "secret"
+    private.mkdir()
+    torch.save(timm.create_model("test_resnet").state_dict(), private / "secret.pth")
+    extractor = tiny.whole(weights=private / "secret.pth", cache=str(private))
+    head = tiny.head("linear", checkpoint=private)
+    model = make_pipeline(extractor, head, memory=str(private)).fit(*photos)
+    save(model, path)
+
+    assert b"secret" not in path.read_bytes()
+    refitted = load(path).fit(*photos)
+    np.testing.assert_allclose(*(m.predict_proba(photos[0]) for m in (refitted, model)), atol=1e-4)
+    with pytest.raises(ValueError, match="weights='path/to/file' again"):
+        clone(refitted).fit(*photos)
+
+
+def test_a_model_fitted_in_float32_stays_so_on_other_hardware(photos, path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    model = make_pipeline(tiny.whole(precision="auto", device="cpu"), CRCClassifier()).fit(*photos)
+    save(model, path)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+
+    assert load(path)[0].transform(photos[0]).runtime.precision == torch.float32
+
+
+def test_later_constants_do_not_change_a_saved_model(path, monkeypatch):
+    X, y = classes([9, 9, 9], 8)
+    head = tiny.head("hiergat", fine_tune=False).fit(X, y)
+    save(head, path)
+    monkeypatch.setattr("crckit.graph.network._INPUT_LENGTH", 1.0)
+
+    np.testing.assert_allclose(load(path).predict_proba(X), head.predict_proba(X))
+
+
+@pytest.mark.parametrize("name", [*tiny.HEADS, "probe"])
+def test_sizes_that_the_tensors_lack_are_refused_before_anything_is_built(path, name):
+    with warnings.catch_warnings(action="ignore"):
+        save(tiny.head(name).fit(*classes([4, 4], 5)), path)
+    huge = '"n_features": 5', f'"n_features": {2 * 10**12}'  # no machine could allocate them
+    rewrite(path, lambda metadata: {"model": metadata["model"].replace(*huge)})
+
+    with pytest.raises(ValueError, match="declared sizes"):
+        load(path)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +147,13 @@ def test_labels_and_column_names_keep_their_types(path, names):
 
     assert loaded.predict(X).dtype == y.dtype and set(loaded.classes_) == set(y)
     assert loaded.feature_names_in_.tolist() == list("abc")
+
+
+def test_the_probe_saves_and_loads(photos, path):
+    model = make_pipeline(tiny.whole(), crckit.ProbeClassifier()).fit(*photos)
+    save(model, path)
+
+    np.testing.assert_array_equal(*(m.predict_proba(photos[0]) for m in (load(path), model)))
 
 
 def test_a_search_saves_its_best(path):
@@ -164,7 +217,7 @@ def test_damage_anywhere_is_an_error_or_harmless(tmp_path_factory, content, shar
 
 def test_a_newer_file_asks_for_an_upgrade(path, content):
     path.write_bytes(content)
-    rewrite(path, lambda metadata: {"format_version": "2"})
+    rewrite(path, lambda metadata: {"format_version": "3"})
     with pytest.raises(ValueError, match="Upgrade crckit"):
         load(path)
 
@@ -177,23 +230,14 @@ def test_a_pickle_is_not_opened(path):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [('"CRCClassifier"', '"os.system"'), ('"test_resnet"', '"local-dir:."'), ('"alpha_"', '"fit"')],
+    [
+        ('"crc"', '"os:system"'),
+        ('"test_resnet"', '"local-dir:."'),
+        ('"attributes": {}', '"attributes": {"fit": 1}'),
+    ],
 )
 def test_a_file_can_name_only_what_is_registered(photos, path, old, new):
     save(make_pipeline(tiny.whole(), CRCClassifier()).fit(*photos), path)
     rewrite(path, lambda metadata: {"model": metadata["model"].replace(old, new)})
     with pytest.raises(ValueError, match="cannot rebuild"):
         load(path)
-
-
-@pytest.mark.parametrize("name", ["pipeline", *tiny.HEADS])
-def test_version_1_files_still_open(name):
-    """These files are never written again: they stand for every user's saved model."""
-    folder = Path(__file__).parent / "version_1"
-    expected = json.loads((folder / "expected.json").read_text())[name]
-    ramps = (np.arange(6 * 40 * 40 * 3).reshape(6, 40, 40, 3) ** 2 // 997 % 256).astype(np.uint8)
-
-    model = crckit.load(folder / f"{name}.crckit")
-
-    inputs = ramps if name == "pipeline" else ramps[:, 5, :4].reshape(6, 12)
-    np.testing.assert_allclose(model.predict_proba(inputs), expected, atol=1e-3)

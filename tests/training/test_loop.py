@@ -71,6 +71,30 @@ def test_a_resumed_fit_holds_out_the_same_rows(photos, tmp_path, monkeypatch):
     np.testing.assert_array_equal(resumed.predict_proba(photos[0]), expected)
 
 
+def test_a_damaged_checkpoint_of_the_right_length_is_not_used(photos, tmp_path, monkeypatch):
+    fail_at_step(monkeypatch, 6, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fitted(photos, checkpoint=tmp_path)
+    (file,) = tmp_path.iterdir()
+    content = file.read_bytes()
+    weights = torch.load(file)["modules"]["0.module.assign.weight"].numpy().tobytes()
+    file.write_bytes(content.replace(weights, bytes(len(weights))))
+
+    with pytest.raises(ValueError, match="damaged"):
+        fitted(photos, checkpoint=tmp_path)
+
+
+def test_a_failure_after_the_last_epoch_keeps_the_training(photos, tmp_path, monkeypatch):
+    steps = fail_at_step(monkeypatch, 0, None)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(crckit.MetricLearningHead, "_fit_metric", lambda *_: 1 / 0)
+        fitted(photos, "dml-crc", checkpoint=tmp_path)
+    n_steps = len(steps)
+
+    assert fitted(photos, "dml-crc", checkpoint=tmp_path).score(*photos) > 0.9
+    assert len(steps) == n_steps and not list(tmp_path.iterdir())
+
+
 def test_a_checkpoint_needs_a_fixed_seed(photos, tmp_path):
     with pytest.raises(ValueError, match="integer random_state"):
         fitted(photos, "dml-crc", checkpoint=tmp_path, random_state=None)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -59,8 +60,44 @@ def test_trainable_stages_leaves_the_first_ones_alone(photos):
     assert next_to_last and last and early and not any(early)
 
 
-def test_a_search_gives_the_same_models_whatever_n_jobs(photos):
-    model = make_pipeline(tiny.regions(backbone="resnet10t"), tiny.head("hiergat"))
+def tuned_change(photos, network, name):
+    model = make_pipeline(tiny.whole(backbone=network), tiny.head("linear")).fit(*photos)
+    before, after = (n.get_parameter(name).detach() for n in (network, model[-1].backbone_.network))
+    return float((after - before).norm() / before.norm())
+
+
+def vit(**options):
+    torch.manual_seed(0)
+    return timm.create_model("test_vit", num_classes=0, img_size=64, depth=2, **options)
+
+
+def test_layers_that_the_user_froze_stay_frozen(photos):
+    network = vit()
+    network.blocks[1].attn.requires_grad_(False)
+
+    assert tuned_change(photos, network, "blocks.1.attn.qkv.weight") == 0
+    assert tuned_change(photos, network, "blocks.1.mlp.fc1.weight") > 0
+    with pytest.warns(UserWarning, match="require gradients"):
+        head = tiny.head("linear").fit(
+            tiny.whole(backbone=network.requires_grad_(False)).transform(photos[0]), photos[1]
+        )
+    assert not head.fine_tuned_
+
+
+def test_drop_path_acts_while_tuning_and_a_class_token_does_not_set_the_rate(photos):
+    variants = {}, {"drop_path_rate": 0.5}, {"class_token": False, "global_pool": "avg"}
+    plain, dropped, pooled = (
+        tuned_change(photos, vit(**options), "blocks.1.mlp.fc1.weight") for options in variants
+    )
+
+    assert dropped != plain and plain / 2 < pooled < plain * 2
+
+
+@pytest.mark.parametrize("drop_path_rate", [0, 0.3])
+def test_a_search_gives_the_same_models_whatever_n_jobs(photos, drop_path_rate):
+    torch.manual_seed(0)
+    network = timm.create_model("resnet10t", drop_path_rate=drop_path_rate)
+    model = make_pipeline(tiny.regions(backbone=network), tiny.head("hiergat"))
     grid = {"hiergatclassifier__n_clusters": [2], "regionfeatures__n_layers": [1, 2]}
     serial, parallel = (
         GridSearchCV(model, grid, cv=2, scoring="neg_log_loss", n_jobs=n_jobs).fit(*photos)

@@ -1,0 +1,64 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.pipeline import make_pipeline
+
+import crckit
+from crckit.base.registry import create
+from tests import tiny
+
+SOURCE = """
+import torch
+from crckit import Head
+
+class NearestMean(Head):
+    def learn(self, features, targets, device):
+        rows = features.view("whole")
+        self.means_ = torch.stack([rows[targets == k].mean(0) for k in range(targets.max() + 1)])
+        self._spread = float(rows.std())
+
+    def logits(self, features):
+        return -torch.cdist(features, self.means_.to(features)) / self._spread
+"""
+ENTRY_POINTS = """
+[crckit.heads]
+broken = no_such_module:Head
+max-pool = max_pool_head:MaxPoolClassifier
+nearest = nearest_mean:NearestMean
+[crckit.extractors]
+quarters = max_pool_head:quarters
+"""
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    record = tmp_path / "plug_ins-1.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: plug-ins\nVersion: 1.0\n")
+    (record / "entry_points.txt").write_text(ENTRY_POINTS)
+    (tmp_path / "nearest_mean.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/plug_in")
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["max-pool", "nearest"])
+def test_a_plug_in_saves_and_loads_without_declaring_a_state(installed, photos, name):
+    extractor = create("extractors", "quarters").set_params(**tiny.BACKBONE)
+    model = make_pipeline(extractor, tiny.head(name)).fit(*photos)
+    crckit.save(model, installed / "model")
+
+    loaded = crckit.load(installed / "model")
+
+    assert type(loaded[-1]) is type(model[-1])
+    np.testing.assert_allclose(*(m.predict_proba(photos[0]) for m in (loaded, model)), atol=1e-6)
+
+
+def test_a_missing_plug_in_is_named(installed):
+    crckit.save(create("heads", "nearest").fit(np.eye(3), [0, 1, 2]), installed / "model")
+    sys.path.remove(str(installed))
+
+    with pytest.raises(ValueError, match=r"'nearest' is not one of the heads.*Install"):
+        crckit.load(installed / "model")
