@@ -1,9 +1,10 @@
 """Decode validated images to upright RGB pixels of the size that a backbone takes."""
 
+import io
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
@@ -13,15 +14,9 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 lazy from pillow_heif import HeifImageFile
 
-from extractors.reading.images import (
-    MAX_PIXELS,
-    ImageSource,
-    Snapshot,
-    UnreadableImagesError,
-    check_size,
-    unreadable_error,
-    upright_rgb,
-)
+from extractors.reading.images import ImageSource, Snapshot, UnreadableImagesError, unreadable_error
+from extractors.reading.pictures import MAX_PIXELS, check_size, loaded, upright_rgb
+from extractors.reading.repairs import past_metadata
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -30,6 +25,7 @@ _DRAFT_MARGIN = 1.5  # leaves the last of the shrinking to the filter that was a
 _REDUCING_GAP = 3.0  # from 3 up, Pillow's two-step resize matches the slow one by eye
 _MAX_THREADS = 16  # each may hold a full-size picture
 _READ_AHEAD = 128
+_MAX_REPAIRED_BYTES = 2**27  # a film that is named like a photo is not read whole
 
 
 class _DecodeError(UnreadableImagesError):
@@ -38,7 +34,9 @@ class _DecodeError(UnreadableImagesError):
     reason: str
 
 
-def decode(image: ImageSource, size: int, interpolation: str) -> np.ndarray:
+def decode(
+    image: ImageSource, size: int, interpolation: str, managed_colours: bool = True
+) -> np.ndarray:
     """Squash the whole upright picture to a square.
 
     Parameters
@@ -49,6 +47,9 @@ def decode(image: ImageSource, size: int, interpolation: str) -> np.ndarray:
         Side of the square, in pixels.
     interpolation : {"nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"}
         Resampling filter, by timm's name.
+    managed_colours : bool, default=True
+        Apply colour profiles, and scale 16-bit pictures by the bits that they use. False ignores
+        profiles and divides by 65,535, for models that were fitted on such pixels.
 
     Returns
     -------
@@ -62,13 +63,13 @@ def decode(image: ImageSource, size: int, interpolation: str) -> np.ndarray:
     """
     if interpolation not in _FILTERS:
         raise ValueError(f"interpolation must be one of {list(_FILTERS)}, got {interpolation!r}.")
-    picture = _read(image, size)
+    picture = _read(image, size, managed_colours)
     square = picture.resize((size, size), _FILTERS[interpolation], reducing_gap=_REDUCING_GAP)
     return np.array(square)
 
 
 def decode_all(
-    images: Sequence[ImageSource], size: int, interpolation: str
+    images: Sequence[ImageSource], size: int, interpolation: str, managed_colours: bool = True
 ) -> Iterator[np.ndarray]:
     """Decode images in threads, a bounded number ahead of the caller.
 
@@ -76,7 +77,7 @@ def decode_all(
     ----------
     images : sequence of ImageSource
         Items from `as_images`.
-    size, interpolation
+    size, interpolation, managed_colours
         As for `decode`.
 
     Yields
@@ -87,19 +88,40 @@ def decode_all(
     Raises
     ------
     UnreadableImagesError
-        At the first bad file, after trying the rest so as to name them all.
+        At the first bad file, after trying the rest so as to count them.
     """
-    failures: list[tuple[ImageSource, str]] = []
-    with closing(_run_ahead(lambda image: decode(image, size, interpolation), images)) as jobs:
-        for image, job in zip(images, jobs, strict=True):
-            try:
-                pixels = job.result()
-            except _DecodeError as error:
-                failures.append((image, error.reason))
-            if not failures:
-                yield pixels
+    failures = []
+    with closing(decode_each(images, size, interpolation, managed_colours)) as results:
+        for image, result in zip(images, results, strict=True):
+            if isinstance(result, str):
+                failures.append((image, result))
+            elif not failures:
+                yield result
     if failures:
         raise unreadable_error(failures)
+
+
+def decode_each(
+    images: Sequence[ImageSource], size: int, interpolation: str, managed_colours: bool = True
+) -> Generator[np.ndarray | str]:
+    """Like `decode_all`, but yield the reason in place of a bad file's pixels, and carry on."""
+
+    def attempt(image: ImageSource) -> np.ndarray | str:
+        try:
+            return decode(image, size, interpolation, managed_colours)
+        except _DecodeError as error:
+            return error.reason
+
+    pool = ThreadPoolExecutor(min(joblib.cpu_count(), _MAX_THREADS), "decode")
+    pending: deque[Future[np.ndarray | str]] = deque()
+    try:
+        for image in images:
+            pending.append(pool.submit(attempt, image))
+            if len(pending) > _READ_AHEAD:
+                yield pending.popleft().result()
+        yield from (job.result() for job in pending)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def preview(image: ImageSource, max_side: int) -> Image.Image:
@@ -117,35 +139,22 @@ def preview(image: ImageSource, max_side: int) -> Image.Image:
     PIL.Image.Image
         RGB in the original proportions, without metadata.
     """
-    picture = _read(image, max_side)
+    picture = _read(image, max_side, managed=True)
     picture.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
     # A fresh image, since a stale orientation tag would make a viewer turn it again.
     return Image.frombytes("RGB", picture.size, picture.tobytes())
 
 
-def _run_ahead(
-    work: Callable[[ImageSource], np.ndarray], images: Sequence[ImageSource]
-) -> Generator[Future[np.ndarray]]:
-    pool = ThreadPoolExecutor(min(joblib.cpu_count(), _MAX_THREADS), "decode")
-    pending: deque[Future[np.ndarray]] = deque()
-    try:
-        for image in images:
-            pending.append(pool.submit(work, image))
-            if len(pending) > _READ_AHEAD:
-                yield pending.popleft()
-        yield from pending
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _read(image: ImageSource, side: int) -> Image.Image:
+def _read(image: ImageSource, side: int, managed: bool) -> Image.Image:
     """Read upright RGB; a JPEG may come already shrunk, but to no less than `side`."""
     if side < 1:
         raise ValueError(f"The image size must be at least 1 pixel, got {side!r}.")
     if isinstance(image, Snapshot):
-        return Image.frombytes("RGB", image.size, image.rgb)
+        return Image.frombytes(
+            "RGB", image.size, image.rgb if managed else image.unmanaged or image.rgb
+        )
     try:
-        return _read_file(image, side)
+        return _read_file(image, side, managed)
     except MemoryError:
         raise
     except Exception as error:  # on damaged data, Pillow's readers raise errors of many types
@@ -155,23 +164,23 @@ def _read(image: ImageSource, side: int) -> Image.Image:
         raise failure from error
 
 
-def _read_file(path: Path, side: int) -> Image.Image:
+def _read_file(path: Path, side: int, managed: bool) -> Image.Image:
     with path.open("rb") as file:
         picture = _open(file)
         check_size(*picture.size)  # before a draft hides the true size
         if picture.format in ("JPEG", "MPO"):
             least = round(side * _DRAFT_MARGIN)
             picture.draft(None, (least, least))
-        return upright_rgb(picture)
+        return upright_rgb(loaded(picture), managed, path)
 
 
 def _open(file: BinaryIO) -> Image.Image:
-    try:
+    with suppress(UnidentifiedImageError, ValueError):
         return Image.open(file, formats=_installed_formats())
-    except UnidentifiedImageError:
-        file.seek(8)
-        if file.read(4) not in _HEIF_BRANDS:
-            raise
+    file.seek(0)
+    content = file.read(_MAX_REPAIRED_BYTES)
+    if content[8:12] not in _HEIF_BRANDS:
+        return Image.open(io.BytesIO(past_metadata(content)), formats=_installed_formats())
     file.seek(0)
     try:
         return HeifImageFile(file)  # directly, as registering it would change Pillow for everyone

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -11,41 +10,38 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
-MAX_PIXELS = 150_000_000
-BACKGROUND = "white"
+from extractors.reading.levels import array_to_8_bits
+from extractors.reading.messages import abridge
+from extractors.reading.pictures import check_size, loaded, upright_rgb
+
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
     *(".heic", ".heif", ".hif", ".avif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
 
 _CHANNEL_COUNTS = (1, 3, 4)
-_FLOAT_SLACK = 1e-3  # rounding can push a value just past 0 or 1
 _SETTLE_NS = 3 * 10**9  # the coarsest file clock, FAT's, ticks every two seconds
-_TURN_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """An immutable copy of an in-memory image, as upright 8-bit RGB."""
+    """An immutable copy of an in-memory image, as upright 8-bit RGB.
+
+    ``unmanaged`` holds the pixels for ``managed_colours=False``, where they differ.
+    """
 
     size: tuple[int, int]
     rgb: bytes = field(repr=False)
+    unmanaged: bytes | None = field(default=None, repr=False)
 
     @cached_property
     def digest(self) -> str:
-        """Hash of the size and the pixels."""
+        """Hash of the size and of both sets of pixels."""
         hasher = hashlib.sha256(repr(self.size).encode())
         hasher.update(self.rgb)
+        hasher.update(self.unmanaged or b"")
         return hasher.hexdigest()
 
 
@@ -53,7 +49,7 @@ ImageSource = Path | Snapshot
 
 
 class UnreadableImagesError(ValueError):
-    """Some images are damaged, too large or in an unknown format; the message names them all."""
+    """Some images are damaged, too large or in an unknown format; the message names the first."""
 
 
 def as_images(X: object) -> list[ImageSource]:
@@ -72,7 +68,7 @@ def as_images(X: object) -> list[ImageSource]:
     Raises
     ------
     FileNotFoundError
-        If files are missing. All are named.
+        If files are missing.
     ValueError
         If `X` is not a collection of images, or a layout or a range is ambiguous.
     """
@@ -121,74 +117,28 @@ def digest(image: ImageSource) -> str:
     return _hash_settled_file(image, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
 
 
-def require_files(paths: Iterable[Path]) -> None:
-    """Raise one error that names every path that is not a file."""
+def require_files(paths: Iterable[Path], way_out: str = "Correct these paths") -> None:
+    """Raise one error for all the paths that are not files."""
     absent = [path for path in dict.fromkeys(paths) if not os.path.isfile(path)]  # noqa: PTH113
-    if folders := [str(path) for path in absent if os.path.isdir(path)]:  # noqa: PTH112
+    if folders := [path for path in absent if os.path.isdir(path)]:  # noqa: PTH112
         raise ValueError(
-            f"Expected image files, got folders: {', '.join(folders)}. "
+            f"Expected image files, got folders: {abridge(folders)}. "
             "load_images(folder) lists the images and labels in a folder of classes."
         )
     if absent:
         raise FileNotFoundError(
-            f"{len(absent)} image file(s) not found: {', '.join(map(str, absent))}. "
-            "Correct these paths or leave them out."
+            f"{len(absent):,} image file(s) not found: {abridge(absent)}. "
+            f"{way_out} or leave them out."
         )
 
 
 def unreadable_error(failures: Iterable[tuple[object, str]]) -> UnreadableImagesError:
-    """Build the error for (image, reason) pairs, giving each reason once."""
-    unique = dict.fromkeys(failures)
-    names = defaultdict(list)
-    for image, reason in unique:
-        names[reason].append(str(image))
-    listing = "; ".join(f"{', '.join(group)}: {reason}" for reason, group in names.items())
+    """Build one error for (image, reason) pairs."""
+    lines = [f"{image}: {reason}" for image, reason in dict.fromkeys(failures)]
     return UnreadableImagesError(
-        f"Cannot read {len(unique)} image(s): {listing}. Replace them or leave them out."
+        f"Cannot read {len(lines):,} image(s): {abridge(lines, '; ')}. "
+        "Replace them or leave them out."
     )
-
-
-def check_size(width: int, height: int) -> None:
-    """Refuse an image with no pixels, or with more than `MAX_PIXELS`."""
-    if width * height == 0:
-        raise ValueError(f"it has no pixels ({width} x {height})")
-    if width * height > MAX_PIXELS:
-        raise ValueError(
-            f"too large ({width} x {height}), scale it down to the limit of {MAX_PIXELS:,} pixels"
-        )
-
-
-def upright_rgb(picture: Image.Image) -> Image.Image:
-    """Return a picture as a viewer shows it, in 8-bit RGB; the picture itself if it already is."""
-    check_size(*picture.size)
-    picture.load()  # the TIFF reader turns the picture, and drops the tag, as it loads
-    # ImageOps.exif_transpose also rewrites the metadata, which can fail on a malformed tag.
-    turn = _TURN_UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    if picture.mode.startswith(("I", "F")):
-        picture = _deep_grey_to_8_bits(picture)
-    if picture.has_transparency_data:
-        foreground = picture.convert("LA" if picture.mode == "La" else "RGBA")
-        picture = Image.new("RGB", picture.size, BACKGROUND)
-        picture.paste(foreground, mask=foreground)
-    elif picture.mode != "RGB":
-        picture = picture.convert("RGB")
-    return picture if turn is None else picture.transpose(turn)
-
-
-def _deep_grey_to_8_bits(picture: Image.Image) -> Image.Image:
-    """Scale grey levels, where Pillow's own conversion clips them at 255."""
-    levels = np.asarray(picture)
-    # Pillow leaves 12-bit and white-is-zero TIFFs as they are stored.
-    tags = getattr(picture, "tag_v2", {})
-    if picture.mode.startswith("I;16"):
-        (bits, *_) = tags.get(ExifTags.Base.BitsPerSample, (16,))
-        grey = (levels >> (bits - 8)).astype(np.uint8)
-    elif picture.mode == "I" and levels.min() >= 0 and 255 < levels.max() < 2**16:
-        grey = (levels >> 8).astype(np.uint8)  # how Pillow holds a 16-bit PGM
-    else:
-        grey = _to_uint8(levels)
-    white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
-    return Image.fromarray(255 - grey if white_is_zero else grey)
 
 
 def _entries(X: Any) -> Iterable[Any]:
@@ -233,6 +183,8 @@ def _array_entries(X: Any) -> Iterable[Any]:
 
 
 def _as_image(entry: Any) -> ImageSource:
+    if hasattr(entry, "as_py"):  # an item of a pyarrow column
+        entry = entry.as_py()
     is_row = isinstance(entry, list | tuple) or getattr(entry, "ndim", None) == 1
     if is_row and len(entry) == 1:
         (entry,) = entry
@@ -242,11 +194,25 @@ def _as_image(entry: Any) -> ImageSource:
         if not os.fspath(entry).strip():
             raise ValueError("the path is empty; drop the rows that have no image")
         return Path(os.path.expanduser(entry)).absolute()  # noqa: PTH111
-    picture = upright_rgb(entry if isinstance(entry, Image.Image) else _array_to_picture(entry))
-    return Snapshot(picture.size, picture.tobytes())
+    if isinstance(entry, Image.Image):
+        picture, file = loaded(entry), getattr(entry, "filename", "")
+        managed, plain = (upright_rgb(picture, managed, file) for managed in (True, False))
+    else:
+        pixels = _checked_pixels(entry)
+        managed = plain = _array_to_picture(pixels, managed=True)
+        if pixels.dtype.name == "uint16":
+            plain = _array_to_picture(pixels, managed=False)
+    rgb = managed.tobytes()
+    unmanaged = rgb if plain is managed else plain.tobytes()
+    return Snapshot(managed.size, rgb, None if unmanaged == rgb else unmanaged)
 
 
-def _array_to_picture(entry: Any) -> Image.Image:
+def _array_to_picture(pixels: np.ndarray, managed: bool) -> Image.Image:
+    levels = array_to_8_bits(pixels, managed)
+    return upright_rgb(Image.fromarray(levels), managed, "")
+
+
+def _checked_pixels(entry: Any) -> np.ndarray:
     pixels = _to_numpy(entry)
     if pixels.ndim == 0:
         raise ValueError(
@@ -261,7 +227,7 @@ def _array_to_picture(entry: Any) -> Image.Image:
     if pixels.ndim == 3:
         pixels = _channels_last(pixels)
     check_size(pixels.shape[1], pixels.shape[0])
-    return Image.fromarray(_to_uint8(pixels))
+    return pixels
 
 
 def _channels_last(pixels: np.ndarray) -> np.ndarray:
@@ -276,31 +242,6 @@ def _channels_last(pixels: np.ndarray) -> np.ndarray:
     if first:
         pixels = np.moveaxis(pixels, 0, 2)
     return pixels[..., 0] if pixels.shape[2] == 1 else pixels
-
-
-def _to_uint8(pixels: np.ndarray) -> np.ndarray:
-    if pixels.dtype == np.uint8:
-        return pixels
-    low, high = pixels.min(), pixels.max()
-    if not np.isfinite([low, high]).all():
-        raise ValueError("it holds NaN or infinite values")
-    if pixels.dtype.kind in "bf":
-        if low < -_FLOAT_SLACK or high > 1 + _FLOAT_SLACK:
-            raise ValueError(
-                f"floats from {low:g} to {high:g} have an ambiguous range; scale them to lie in "
-                "0 to 1 (divide 0 to 255 by 255), without normalising, or pass uint8"
-            )
-        return np.rint(pixels.astype(np.float32) * 255).astype(np.uint8)
-    is_16_bit = pixels.dtype.name == "uint16"
-    if is_16_bit and high > 255:
-        return (pixels >> 8).astype(np.uint8)
-    # A uint16 image that stays under 256 is either nearly black or 8-bit values in a wide type.
-    if low < 0 or high > (0 if is_16_bit else 255):
-        raise ValueError(
-            f"{pixels.dtype.name} values from {low} to {high} have an ambiguous range; "
-            "pass uint8, or floats in 0 to 1"
-        )
-    return pixels.astype(np.uint8)
 
 
 def _to_numpy(values: Any) -> np.ndarray:

@@ -73,6 +73,17 @@ def test_pixels_in_memory_equal_the_same_pixels_in_files(paths, X):
     np.testing.assert_array_equal(decoded(X), decoded(paths))
 
 
+def test_arrow_columns_of_paths(paths):
+    pyarrow = pytest.importorskip("pyarrow")
+    table = pyarrow.table({"path": list(map(str, paths))})
+    column = table["path"]
+
+    for X in (table, column, column.chunk(0), column.dictionary_encode(), list(column)):
+        assert as_images(X) == paths
+    with pytest.raises(ValueError, match=r"X\[1\].*None"):
+        as_images(pyarrow.array([str(paths[0]), None]))
+
+
 def test_bfloat16_tensors():
     X = torch.tensor(FIRST / 255, dtype=torch.bfloat16)
     np.testing.assert_allclose(decoded(X).astype(int), decoded(PIXELS), atol=1)

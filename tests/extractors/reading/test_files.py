@@ -1,13 +1,16 @@
 """Image files as cameras and editors write them decode like clean RGB."""
 
+import io
 import pickle
 import struct
-import sys
 import threading
 import zlib
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageFile
 
 from extractors.reading import decoding
@@ -141,7 +144,7 @@ def test_heic(tmp_path, orientation):
 
 
 def test_heic_names_the_missing_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.setattr(decoding, "HeifImageFile", Mock(side_effect=ImportError))
     (tmp_path / "a.heic").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
     with pytest.raises(UnreadableImagesError, match=r"a\.heic.*crckit\[heif\]"):
         square(tmp_path / "a.heic")
@@ -164,7 +167,7 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
         square(path)
 
 
-def test_all_bad_files_are_named_in_one_error(tmp_path):
+def test_bad_files_are_named_in_one_error(tmp_path):
     good = save(tmp_path / "good.jpg")
     bad = [save_truncated(tmp_path / f"cut.{kind}") for kind in ("jpg", "png", "webp", "bmp")]
     bad += [save_truncated(tmp_path / "progressive.jpg", progressive=True)]
@@ -192,6 +195,65 @@ def test_truncated_files_behind_pil_images_are_all_named(tmp_path):
         pytest.raises(UnreadableImagesError, match=r"a\.jpg.*b\.jpg"),
     ):
         as_images([first, second])
+
+
+def test_an_error_for_many_bad_files_is_short(tmp_path):
+    paths = [tmp_path / f"{number}.jpg" for number in range(1200)]
+    with pytest.raises(FileNotFoundError, match=r"1,200 image.*0\.jpg.*1,190 more") as missing:
+        as_images(paths)
+    for path in paths:
+        path.touch()
+    with pytest.raises(UnreadableImagesError, match=r"1,200 image.*0\.jpg") as unreadable:
+        list(decode_all(paths, 8, "box"))
+    assert max(len(str(missing.value)), len(str(unreadable.value))) < 1800
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"optimize": True}, {"restart_marker_blocks": 1}]
+)
+def test_a_jpeg_may_lose_its_end_marker_and_nothing_more(tmp_path, options):
+    noise = np.random.default_rng(0).integers(0, 256, (20, 20, 3), dtype=np.uint8)
+    path = save(tmp_path / "a.jpg", noise, quality=30, **options)
+    content, expected = path.read_bytes(), square(path)
+
+    for lost in (1, 2):
+        path.write_bytes(content[:-lost])
+        np.testing.assert_array_equal(square(path), expected)
+        with Image.open(path) as picture:
+            np.testing.assert_array_equal(square(picture), expected)
+    for length in range(content.index(b"\xff\xda"), len(content) - 3):
+        path.write_bytes(content[:length])
+        with pytest.raises(UnreadableImagesError):
+            square(path)
+
+
+@pytest.mark.parametrize(("suffix", "lost"), [("png", 12), ("gif", 1)])
+def test_other_end_markers(tmp_path, suffix, lost):
+    path = save(tmp_path / f"a.{suffix}")
+    path.write_bytes(path.read_bytes()[:-lost])
+    assert_looks_like(path, PIXELS)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP", "AVIF"])
+@settings(max_examples=40)
+@given(position=st.integers(0, 40), value=st.sampled_from([0, 2, 7, 255]))
+def test_damaged_exif_never_loses_the_picture(tmp_path_factory, file_format, position, value):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.XResolution], exif[ExifTags.Base.ResolutionUnit] = 72.0, 2
+    content = bytearray(save(file, format=file_format, exif=exif).getvalue())
+    content[content.index(b"MM\0*") + position] = value
+    path = tmp_path_factory.getbasetemp() / "garbled"
+    path.write_bytes(content)
+    assert_looks_like(path, PIXELS)
+
+
+def test_the_orientation_outlives_damage_to_another_tag(tmp_path):
+    tags = struct.pack(">HHIH2xHHI4x", 274, 3, 1, 6, 282, 2, 1)  # the resolution is empty text
+    path = save(
+        tmp_path / "a.jpg", STORED[6], exif=b"Exif\0\0MM\0*\0\0\0\x08\0\2" + tags + bytes(4)
+    )
+    assert_looks_like(path, PIXELS)
 
 
 def test_decode_all_keeps_the_order():
