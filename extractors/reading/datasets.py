@@ -5,34 +5,50 @@ import re
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from extractors.reading.images import IMAGE_SUFFIXES, require_files
-from extractors.reading.tables import read_table
+from extractors.reading.locating import is_image_name
+from extractors.reading.messages import abridge
+from extractors.reading.splits import split_of, splits_among
+from extractors.reading.tables import Column, read_table
 
 _CLUTTER = re.compile(
     r"\._.*|\.ds_store|\.ipynb_checkpoints|\.git|\.gitkeep|\.localized|__macosx|__pycache__"
     r"|thumbs\.db|desktop\.ini|icon\r|@eadir|\$recycle\.bin|system volume information",
     re.IGNORECASE,
 )
-_SPLIT_WORD = re.compile(
-    r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)(set)?(?![a-z])"
-)
 _NOT_TABLES = (".xlsx", ".xls", ".ods", ".numbers", ".zip", ".tar", ".gz", ".tgz", *IMAGE_SUFFIXES)
-_NAMES_IN_WARNING = 20
 
 
-def load_images(source: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray]:
+def load_images(
+    source: str | os.PathLike[str],
+    *,
+    path_column: Column | None = None,
+    label_column: Column | Sequence[Column] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    split: str | Sequence[str] | None = None,
+    split_column: Column | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
     """List the images and labels in a folder of classes, or in a table. No image is opened.
 
     Parameters
     ----------
     source : str or path
-        A folder with a subfolder per class, each searched to any depth. Or a CSV or TSV file
-        with a column of paths, relative to that file, and a column of labels.
+        A folder with a subfolder per class, each searched to any depth. Or a text table
+        with a column of paths or ids, and a column of labels. The other parameters are for tables.
+    path_column, label_column, split_column : str or int, optional
+        A name in the header, or a number from 1. By default each is found by its name and values.
+        A list of label columns is read as one-hot.
+    root : str or path, optional
+        The folder that the paths are relative to; by default the table's. If no picture is there,
+        its subfolders are searched.
+    split : str or list of str, optional
+        Keep the rows of these splits. A table that holds several splits needs it.
 
     Returns
     -------
@@ -46,7 +62,7 @@ def load_images(source: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray]
     FileNotFoundError
         If `source`, or an image that it lists, does not exist.
     ValueError
-        If a label is missing or ambiguous, or the folder holds splits instead of classes.
+        If a label is missing or ambiguous, or several splits would be merged.
 
     Warns
     -----
@@ -59,16 +75,27 @@ def load_images(source: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray]
     """
     path = _existing(source)
     skipped: list[Path] = []
+    label_columns, splits = _listed(label_column), list(map(str, _listed(split)))
     if path.is_dir():
+        if label_columns or splits or (path_column, root, split_column) != (None, None, None):
+            raise ValueError(
+                f"{path} is a folder, and columns, a root and a split are for tables. "
+                "Pass the table, or the folder of the split that you want."
+            )
         pairs = _read_classes(path.resolve(), skipped)
+        require_files(image for image, _ in pairs)
     elif path.name.lower().endswith(_NOT_TABLES):
         raise ValueError(
             f"{path} is neither a folder of classes nor a CSV or TSV table. Save a workbook as "
             '"CSV UTF-8", unpack an archive, or pass the folder that holds the class folders.'
         )
     else:
-        pairs = read_table(path)
-    require_files(image for image, _ in pairs)
+        folder = path.parent.resolve() if root is None else Path(root).expanduser().resolve()
+        if not folder.is_dir():
+            raise FileNotFoundError(f"root must be the pictures' folder, but {folder} is not one.")
+        pairs = read_table(path, folder, path_column, label_columns, split_column, splits)
+        way_out = "Give the pictures' folder as root= (--root), correct these paths"
+        require_files((image for image, _ in pairs), way_out)
     _warn_of_skipped(skipped)
     # macOS stores an accent apart from its letter; the two spellings are one class.
     pairs = _drop_repeats([(image, unicodedata.normalize("NFC", label)) for image, label in pairs])
@@ -93,21 +120,27 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     Raises
     ------
     FileNotFoundError
-        If paths do not exist. All are named.
+        If paths do not exist. A broken link in a folder is listed, and fails when it is read.
     ValueError
         If a folder holds no image.
     """
     images: list[Path] = []
     skipped: list[Path] = []
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(given).expanduser()
+    given = [Path(path).expanduser() for path in _listed(paths)]
+    for path in given:
         found = list(_walk(path, skipped)) if path.is_dir() else [path]
         if not found:
             raise _no_images_error(path)
         images += found
-    require_files(images)
+    require_files([*(path for path in given if not path.is_dir()), *filter(Path.exists, images)])
     _warn_of_skipped(skipped)
     return images
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def _existing(source: str | os.PathLike[str]) -> Path:
@@ -150,20 +183,13 @@ def _read_classes(root: Path, skipped: list[Path]) -> list[tuple[Path, str]]:
 
 
 def _refuse_splits(root: Path, folders: list[Path]) -> None:
-    """Refuse names that differ only in a split's word: a lone "train" may be the vehicle."""
-    by_pattern = defaultdict(list)
-    for folder in folders:
-        pattern, count = _SPLIT_WORD.subn("/", folder.name.lower())
-        if count:
-            by_pattern[pattern].append(folder)
-    for splits in by_pattern.values():
-        if len(splits) > 1:
-            example = max(splits, key=lambda split: "train" in split.name.lower())
-            raise ValueError(
-                f"{root} holds the splits {', '.join(repr(split.name) for split in splits)}, not "
-                f"classes. Pass one split at a time, such as {example}. If they really are "
-                "classes, list the images in a table."
-            )
+    if splits := splits_among(folder.name for folder in folders):
+        example = max(splits, key=lambda name: split_of(name) == "train")
+        raise ValueError(
+            f"{root} holds the splits {abridge(map(repr, splits))}, not classes. Pass one split at "
+            f"a time, such as {root / example}, or the table that labels it. If they really are "
+            "classes, list the images in a table."
+        )
 
 
 def _walk(folder: Path, skipped: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -189,7 +215,7 @@ def _list_folder(
             skipped.append(path)
         elif entry.is_dir():
             folders.append(path)
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+        elif is_image_name(entry.name):
             images.append(path)
         else:
             skipped.append(path)
@@ -208,17 +234,17 @@ def _drop_repeats(pairs: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
         by_file[os.path.realpath(image)].append((image, label))
     repeats = [listings for listings in by_file.values() if len(listings) > 1]
     conflicts = [
-        " and ".join(f"{image} as {label!r}" for image, label in dict.fromkeys(listings))
+        abridge((f"{image} as {label!r}" for image, label in dict.fromkeys(listings)), " and ")
         for listings in repeats
         if len({label for _, label in listings}) > 1
     ]
     if conflicts:
         raise ValueError(
-            f"{len(conflicts)} file(s) have more than one label: {'; '.join(conflicts)}. "
+            f"{len(conflicts):,} file(s) have more than one label: {abridge(conflicts, '; ')}. "
             "Keep one label for each."
         )
     if repeats:
-        names = _abridge([listings[0][0] for listings in repeats])
+        names = abridge([listings[0][0] for listings in repeats])
         warnings.warn(
             f"Kept one of each file that is listed more than once: {names}.", stacklevel=3
         )
@@ -232,7 +258,7 @@ def _warn_of_lookalikes(labels: list[str]) -> None:
     if groups := [" and ".join(group) for group in spellings.values() if len(group) > 1]:
         warnings.warn(
             f"Labels that differ only in case, spaces or apostrophes count as separate classes: "
-            f"{_abridge(groups)}. Spell them alike if they are one class.",
+            f"{abridge(groups)}. Spell them alike if they are one class.",
             stacklevel=3,
         )
 
@@ -240,8 +266,8 @@ def _warn_of_lookalikes(labels: list[str]) -> None:
 def _warn_of_skipped(skipped: list[Path]) -> None:
     if skipped:
         warnings.warn(
-            f"Skipped {len(skipped)} item(s) that are not images, or are hidden, empty, outside a "
-            f"class folder or a link back to a parent: {_abridge(skipped)}.",
+            f"Skipped {len(skipped):,} item(s) that are not images, or are hidden, empty, outside "
+            f"a class folder or a link back to a parent: {abridge(skipped)}.",
             stacklevel=3,
         )
 
@@ -250,9 +276,3 @@ def _no_images_error(folder: Path) -> ValueError:
     return ValueError(
         f"No images in {folder}. Their names must end in {', '.join(IMAGE_SUFFIXES)}."
     )
-
-
-def _abridge(items: list[Path] | list[str]) -> str:
-    rest = len(items) - _NAMES_IN_WARNING
-    names = ", ".join(map(str, items[:_NAMES_IN_WARNING]))
-    return f"{names} and {rest} more" if rest > 0 else names

@@ -4,9 +4,9 @@ import os
 
 from PIL import ExifTags, Image
 
-from extractors.reading.repairs import without_end_marker
 from extractors.reading.levels import colour_to_8_bits, grey_to_8_bits
 from extractors.reading.profiles import to_srgb
+from extractors.reading.repairs import without_end_marker
 
 MAX_PIXELS = 150_000_000
 BACKGROUND = "white"

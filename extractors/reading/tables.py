@@ -1,213 +1,200 @@
-"""Read a table of image paths and labels, as spreadsheets save it and people type it."""
+"""Decide which columns of a table hold the paths, the labels and the split, and read them."""
 
-import csv
-import io
-import os
 import re
-import unicodedata
-import warnings
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from bs4 import UnicodeDammit
+from extractors.reading.locating import Pictures
+from extractors.reading.messages import abridge
+from extractors.reading.sheets import (
+    ID_NAME,
+    LABEL_NAME,
+    PATH_NAME,
+    SAMPLE_ROWS,
+    Row,
+    Sheet,
+    broken_cell_error,
+    plain_name,
+    read_sheet,
+)
+from extractors.reading.splits import is_split, split_of
 
-from extractors.reading.images import IMAGE_SUFFIXES
+type Column = str | int
 
-MAX_TABLE_BYTES = 100_000_000
-
-_SEPARATORS = "\t;|,"  # a tie goes to the one least likely to be part of a label
-_SAMPLE_ROWS = 200
-_PADDING = " \t\r\n\xa0\u3000\u200b\ufeff"
-_PATH_NAME = re.compile(r"(image|img|photo|picture)?(file)?(path|name)?s?")
-_LABEL_NAME = re.compile(r"(class|label|category|species|breed|target)(name|label|s|es)?")
-_PATH_LIKE = re.compile(r"\w[/\\]\w|_\d|\.[a-zA-Z]\w{1,3}$")  # crow/1, IMG_1 or 1.jgp
-_IMAGE_MENTION = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def at(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-    def filled(self) -> list[int]:
-        return [column for column, cell in enumerate(self.cells) if cell]
-
-    def image_columns(self) -> list[int]:
-        return [i for i, cell in enumerate(self.cells) if cell.lower().endswith(IMAGE_SUFFIXES)]
+_SPLIT_NAME = re.compile(
+    r"(data(set)?|traintest)?(split|partition)(name|id|\d+)?"
+    r"|is(train|test|val)(ing|id|idation)?(image|img|set)?"
+)
+_MARKS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
-def read_table(table: Path) -> list[tuple[Path, str]]:
-    """Read (absolute path, label) pairs from a CSV or TSV file, in the order of its rows."""
+def read_table(
+    table: Path,
+    root: Path,
+    path_column: Column | None,
+    label_columns: Sequence[Column],
+    split_column: Column | None,
+    splits: Sequence[str],
+) -> list[tuple[Path, str]]:
+    """Read (absolute path, label) pairs in the order of the rows. See `load_images`."""
+    pictures = Pictures(root)
+    given = [path_column, *label_columns, split_column]
+    names = [name for name in given if isinstance(name, str) and not name.isdecimal()]
     try:
-        text = _read_text(table)
-        separator = max(_SEPARATORS, key=lambda separator: _separator_score(text, separator))
-        header, rows = _split_header(list(_rows(text, separator)))
-        path_column = _path_column(header, rows)
-        label_column = _label_column(header, rows, path_column)
-        folder = table.parent.resolve()
-        _check_rows(header, rows, path_column, label_column)
-        # A doubled or non-breaking space cannot be seen in a cell, so it must not make a class.
-        return [
-            (_locate(row.at(path_column), folder), " ".join(row.at(label_column).split()))
-            for row in rows
-        ]
+        sheet = read_sheet(table, pictures, names)
+        path = _path_column(sheet) if path_column is None else _column(sheet, path_column)
+        labels = [_column(sheet, column) for column in label_columns]
+        if split_column is None:
+            parts = _split_columns(sheet, [path, *(labels or sheet.header.named(LABEL_NAME))])
+        else:
+            parts = [_column(sheet, split_column)]
+        if path in labels:
+            raise ValueError(f"column {_titles(sheet, [path])} holds the paths, not the labels")
+        labels = labels or _label_columns(sheet, path, parts)
+        parts = [column for column in parts or _split_flags(sheet) if column not in labels]
+        rows = _rows_of_split(sheet, parts, splits)
+        cells = _cells(rows, path, "path")
+        if len(labels) > 1:
+            classes = _marked_classes(sheet.header, rows, labels)
+        else:
+            classes = _cells(rows, labels[0], "label")
+        paths = pictures.locate(cells, split_of(splits[0] if len(splits) == 1 else table.stem))
     except ValueError as error:
         raise ValueError(f"Cannot read the label table {table}: {error}.") from error
+    # A doubled or non-breaking space cannot be seen in a cell, so it must not make a class.
+    return [(path, " ".join(name.split())) for path, name in zip(paths, classes, strict=True)]
 
 
-def _read_text(table: Path) -> str:
-    if table.stat().st_size > MAX_TABLE_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_TABLE_BYTES:,} bytes; split it")
-    # Excel's three exports: UTF-16, which has a byte-order mark, and these two in this order.
-    decoded = UnicodeDammit(table.read_bytes(), user_encodings=["utf-8", "cp1252"])
-    text = decoded.unicode_markup
-    if text is None or "\0" in text:
-        raise ValueError('it is not text in a supported encoding; save it as "CSV UTF-8"')
-    is_guess = not (decoded.original_encoding or "").startswith("utf")
-    if is_guess and (word := re.search(r"\w*[^\0-\x7f]\w*", text)):
-        warnings.warn(
-            f"{table} does not state its encoding, so it was read as {decoded.original_encoding}. "
-            f'If {word[0]!r} looks wrong, save it as "CSV UTF-8".',
-            stacklevel=4,
+def _column(sheet: Sheet, name: Column) -> int:
+    """Find a column by its name, or else by its number from 1."""
+    header, width = sheet.header, len(sheet.header.cells or sheet.rows[0].cells)
+    found = []
+    if isinstance(name, str):
+        found = header.where(name.__eq__) or header.where(
+            lambda cell: cell and plain_name(cell) == plain_name(name)
         )
-    return text
-
-
-def _rows(text: str, separator: str) -> Iterator[_Row]:
-    """Yield the rows that are not blank."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            row = _Row(line, [cell.strip(_PADDING) for cell in cells])
-            if any(row.cells):
-                yield row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line} is not CSV ({error}); look for an unclosed quote") from error
-
-
-def _separator_score(text: str, separator: str) -> tuple[int, int]:
-    """Count the rows that split around an image's name, then those that split at all."""
-    try:
-        sample = list(islice(_rows(text[:1_000_000], separator), _SAMPLE_ROWS))
-    except ValueError:
-        return (0, 0)
-    split = [row for row in sample if len(row.cells) > 1]
-    return sum(bool(row.image_columns()) for row in split), len(split)
-
-
-def _split_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
-    """Separate the header, if there is one, from the data, and drop any title above them."""
-    start = next((i for i, row in enumerate(rows) if row.image_columns()), len(rows))
-    above = rows[: min(start, _SAMPLE_ROWS)]
-    named = [i for i, row in enumerate(above) if _is_known_header(row)]
-    if named:
-        header, data = rows[named[-1]], rows[named[-1] + 1 :]
-    elif start == len(rows):
-        header, data = None, []
-    else:
-        # A first row with a mistyped path must not pass for a title or a header.
-        values = {cell for row in rows[start:] for cell in row.cells if cell}
-        column = rows[start].image_columns()[0]
-        start = next((i for i, row in enumerate(above) if _is_data(row, column, values)), start)
-        has_header = start > 0 and len(rows[start - 1].filled()) > 1
-        header, data = rows[start - 1] if has_header else None, rows[start:]
-    if header:
-        data = [row for row in data if row.cells != header.cells]  # tables joined end to end
-    if not data:
+    if not found and str(name).isdecimal() and 1 <= int(name) <= width:
+        found = [int(name) - 1]
+    if len(found) != 1:
         raise ValueError(
-            "no row lists an image; it needs a column of paths, such as crow/1.jpg, "
-            "and a column of labels"
+            f"{name!r} is not the name or the number of one of its columns: "
+            f"{_titles(sheet, found or range(width))}"
         )
-    return header, data
+    return found[0]
 
 
-def _is_known_header(row: _Row) -> bool:
-    return bool(_named(row, _PATH_NAME) and _named(row, _LABEL_NAME))
+def _path_column(sheet: Sheet) -> int:
+    header, sample = sheet.header, sheet.rows[:SAMPLE_ROWS]
+    found = {(column, row.at(column)) for row in sample for column in row.where(sheet.is_image)}
+    counts = Counter(column for column, _ in found)
+    # Class numbers can match the names of a few pictures too.
+    holding = sorted(column for column in counts if counts[column] > max(counts.values()) / 2)
+    by_name = header.named(PATH_NAME), header.named(ID_NAME)
+    named = ([column for column in columns if column in counts] for columns in by_name)
+    others = [*by_name, holding] if sheet.has_ids else [holding, *by_name]
+    return _only(sheet, next(filter(None, [*named, *others]), []), "path")
 
 
-def _is_data(row: _Row, path_column: int, values: set[str]) -> bool:
-    return (
-        (len(row.filled()) > 1 and bool(_PATH_LIKE.search(row.at(path_column))))
-        or not values.isdisjoint(row.cells)
-        or any(_IMAGE_MENTION.search(cell) for cell in row.cells)
-    )
-
-
-def _named(header: _Row | None, names: re.Pattern[str]) -> list[int]:
-    """Find the columns with one of these names. A plain "path" or "label" beats the others."""
-    words = [re.sub(r"[\W_]", "", cell).lower() for cell in header.cells] if header else []
-    matches = [i for i, word in enumerate(words) if word and names.fullmatch(word)]
-    return [i for i in matches if words[i] in ("path", "label")] or matches
-
-
-def _path_column(header: _Row | None, rows: list[_Row]) -> int:
-    named = _named(header, _PATH_NAME)
-    holding = sorted({column for row in rows[:_SAMPLE_ROWS] for column in row.image_columns()})
-    candidates = [column for column in named if column in holding] or holding or named
-    return _only(candidates, "path", header or rows[0])
-
-
-def _label_column(header: _Row | None, rows: list[_Row], path_column: int) -> int:
-    others = {column for row in rows for column in row.filled()} - {path_column}
-    if header:
+def _label_columns(sheet: Sheet, path: int, splits: list[int]) -> list[int]:
+    """Give the one column of labels, or the one-hot columns."""
+    header = sheet.header
+    if named := [column for column in header.named(LABEL_NAME) if column != path]:
+        return [_only(sheet, named, "label")]
+    others = {column for row in sheet.rows for column in row.filled()} - {path}
+    if header.cells:
         others &= set(header.filled())  # not a row index or a note in the margin
-    named = [column for column in _named(header, _LABEL_NAME) if column != path_column]
-    return _only(named or sorted(others), "label", header or rows[0])
+    # With nothing else to be the labels, "train" and "test" are classes.
+    columns = sorted(others - set(splits) or others - set(header.named(_SPLIT_NAME)))
+    classes = [column for column in columns if column not in header.named(ID_NAME)]
+    if header.cells and len(classes) > 1 and all(_holds_marks(sheet, c) for c in classes):
+        return classes
+    return [_only(sheet, columns, "label")]
 
 
-def _only(columns: list[int], role: str, first: _Row) -> int:
-    if not columns:
+def _split_columns(sheet: Sheet, taken: list[int]) -> list[int]:
+    """Find the columns that are named like a split, or that hold the names of splits."""
+    named, found = sheet.header.named(_SPLIT_NAME), []
+    for column in range(len(sheet.header.cells or sheet.rows[0].cells)):
+        values = set() if column in taken else {row.at(column) for row in sheet.rows}
+        words = set(filter(is_split, values)) if len(values) <= 20 else set()
+        if values and (column in named or len(words) > 1 or (words and words == values - {""})):
+            found.append(column)
+    return found
+
+
+def _split_flags(sheet: Sheet) -> list[int]:
+    """Find columns such as ``train`` that hold 0 or 1."""
+    return [column for column in sheet.header.where(is_split) if _holds_marks(sheet, column)]
+
+
+def _rows_of_split(sheet: Sheet, columns: list[int], splits: Sequence[str]) -> list[Row]:
+    varied = [column for column in columns if len({row.at(column) for row in sheet.rows}) > 1]
+    if not splits and not varied:
+        return sheet.rows
+    column = _only(sheet, varied or columns[:1], "split")
+    values = list(dict.fromkeys(row.at(column) for row in sheet.rows))
+    wanted = {split.casefold() for split in splits}
+    if not splits or not wanted <= {value.casefold() for value in values}:
         raise ValueError(
-            f"it has no {role} column (line {first.line} is {first.cells!r:.200}); "
-            "separate each path from its label by a comma, a semicolon or a tab"
+            f"column {_titles(sheet, [column])} divides it into {abridge(map(repr, values))}; "
+            "choose one or more of these with split= (--split)"
+            + (f", not {abridge(map(repr, splits))}" if splits else "")
+        )
+    return [row for row in sheet.rows if row.at(column).casefold() in wanted]
+
+
+def _cells(rows: list[Row], column: int, role: str) -> list[str]:
+    if lines := [row.line for row in rows if "\n" in row.at(column)]:
+        raise broken_cell_error(lines[0])
+    if lines := [row.line for row in rows if not row.at(column)]:
+        raise ValueError(
+            f"the {role} is missing on line(s) {abridge(lines)}; fill it in or delete the row"
+        )
+    return [row.at(column) for row in rows]
+
+
+def _marked_classes(header: Row, rows: list[Row], columns: list[int]) -> list[str]:
+    classes, lines = [], []
+    for row in rows:
+        marks = [_mark(row.at(column)) for column in columns]
+        if None in marks or marks.count(True) != 1:
+            lines.append(row.line)
+        else:
+            column = columns[marks.index(True)]
+            classes.append(header.at(column) or str(column + 1))
+    if lines:
+        raise ValueError(
+            f"its one-hot columns need a single 1 among 0s, which line(s) {abridge(lines)} lack; "
+            "give each picture one class, or name one column with label_column= (--label-column)"
+        )
+    return classes
+
+
+def _holds_marks(sheet: Sheet, column: int) -> bool:
+    return all(_mark(cell) is not None for cell in {row.at(column) for row in sheet.rows})
+
+
+def _mark(cell: str) -> bool | None:
+    return _MARKS.get(re.sub(r"[.,]0+$", "", cell).lower())
+
+
+def _only(sheet: Sheet, columns: list[int], role: str) -> int:
+    way_out = f"{role}_column= (--{role}-column)"
+    if not columns:
+        first = sheet.header if sheet.header.cells else sheet.rows[0]
+        raise ValueError(
+            f"it has no {role} column (line {first.line} is {first.cells!r:.200}); separate the "
+            f"cells by commas, semicolons or tabs, or name the column with {way_out}"
         )
     if len(columns) > 1:
-        choices = ", ".join(f"{column + 1} ({first.at(column)!r})" for column in columns[:20])
         raise ValueError(
-            f"the {role} could be in any of the columns {choices}; "
-            f"name one of them, and only one, {role!r} in a header row"
+            f"the {role} could be in any of the columns {_titles(sheet, columns)}; "
+            f"choose with {way_out}"
         )
     return columns[0]
 
 
-def _check_rows(header: _Row | None, rows: list[_Row], path_column: int, label_column: int) -> None:
-    for row in rows:
-        # An unclosed quote swallows the rows below it, in whichever column it stands.
-        if "\n" in row.at(path_column) + row.at(label_column) or any(
-            _IMAGE_MENTION.search(cell.partition("\n")[2]) for cell in row.cells if "\n" in cell
-        ):
-            raise ValueError(
-                f"a cell on line {row.line} runs over several lines; "
-                "close its quote or remove the line break"
-            )
-        if header and any(row.cells[len(header.cells) :]):
-            raise ValueError(
-                f"line {row.line} has more cells than the header ({row.cells!r:.200}); "
-                "put quotes around a value that holds the separator"
-            )
-    for role, column in (("path", path_column), ("label", label_column)):
-        if lines := [str(row.line) for row in rows if not row.at(column)]:
-            raise ValueError(
-                f"the {role} is missing on line(s) {', '.join(lines)}; fill it in or delete the row"
-            )
-
-
-def _locate(cell: str, folder: Path) -> Path:
-    if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\\\\", cell):
-        raise ValueError(
-            f"{cell} is a path on a Windows drive, which this computer lacks; "
-            "make the paths relative to the table"
-        )
-    typed = os.path.expanduser(cell.replace("\\", "/"))  # noqa: PTH111
-    path = Path(os.path.normpath(folder / typed))
-    if typed.isascii() or path.exists():
-        return path
-    # macOS stores an accent apart from its letter, where a keyboard gives the two as one.
-    spellings = (folder / unicodedata.normalize(form, typed) for form in ("NFC", "NFD"))
-    return next((spelling for spelling in spellings if spelling.exists()), path)
+def _titles(sheet: Sheet, columns: Sequence[int]) -> str:
+    first = sheet.header if sheet.header.cells else sheet.rows[0]
+    return abridge(f"{column + 1} ({first.at(column)!r:.40})" for column in columns)

@@ -54,7 +54,18 @@ def test_an_empty_class_is_reported(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "splits", [("train", "test"), ("Train", "valid", "extra"), ("seg_train", "seg_test")]
+    "splits",
+    [
+        ("train", "test"),
+        ("Train", "valid", "extra"),
+        ("seg_train", "seg_test"),
+        ("train", "test1"),
+        ("train2017", "val2014"),
+        ("train_images", "test"),
+        ("TrainingData", "Test set (v2)"),
+        ("train", "public_test"),
+        ("train", "unlabeled"),
+    ],
 )
 def test_splits_are_not_classes(tmp_path, splits):
     create(tmp_path, *(f"{split}/crow/a.jpg" for split in splits))
@@ -65,6 +76,17 @@ def test_splits_are_not_classes(tmp_path, splits):
 def test_a_train_can_be_a_class(tmp_path):
     create(tmp_path, "train/a.jpg", "bus/a.jpg", "test_tube/a.jpg")
     assert set(listing(tmp_path).values()) == {"train", "bus", "test_tube"}
+
+
+def test_numbered_classes_are_not_splits(tmp_path):
+    create(tmp_path, "test1/a.jpg", "test2/a.jpg")
+    assert set(listing(tmp_path).values()) == {"test1", "test2"}
+
+
+def test_a_tables_options_are_refused_for_a_folder(tmp_path):
+    create(tmp_path, "crow/a.jpg")
+    with pytest.raises(ValueError, match="are for tables"):
+        load_images(tmp_path, split="train")
 
 
 def test_a_wrapper_folder_is_pointed_out(tmp_path):
