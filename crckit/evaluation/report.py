@@ -2,17 +2,18 @@
 
 import base64
 import io
+from collections import Counter
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
-import pandas as pd
 
 from crckit.evaluation.scores import Evaluation
 from extractors.reading.decoding import preview
 from extractors.reading.images import ImageSource, as_images
+from extractors.reading.messages import printable
 from extractors.runtime.files import replacing, writable_path
 
 MAX_MISTAKES = 48
@@ -39,42 +40,44 @@ def write_report(
         raise ValueError(f"Got {len(images)} images for {len(evaluation.labels)} predictions.")
     # A known label takes its class's spelling, so that 10 and 10.0 are one row.
     known = evaluation.classes.astype(str)[evaluation.targets]
-    labels = np.where(evaluation.targets < 0, evaluation.labels.astype(str), known)
-    rows = pd.DataFrame({"label": labels, "predicted": evaluation.predicted.astype(str)})
-    wrong = rows[~evaluation.is_right]
-    classes = sorted({*rows["label"], *rows["predicted"]})
-    n_mistakes = pd.concat([wrong["label"], wrong["predicted"]]).value_counts()
-    shown = sorted(sorted(classes, key=lambda name: -n_mistakes.get(name, 0))[:MAX_MATRIX_CLASSES])
+    labels = np.where(evaluation.targets < 0, evaluation.labels.astype(str), known).tolist()
+    pairs = list(zip(labels, evaluation.predicted.astype(str).tolist(), strict=True))
+    wrong = [pairs[row] for row in np.flatnonzero(~evaluation.is_right)]
+    classes = sorted({name for pair in pairs for name in pair})
+    n_mistakes = Counter(name for pair in wrong for name in pair)
+    shown = sorted(sorted(classes, key=lambda name: -n_mistakes[name])[:MAX_MATRIX_CLASSES])
     mistakes = [
         {
             "picture": _thumbnail(images[row]),
             "name": _file_name(images[row], row),
             "confidence": evaluation.confidence[row],
-            **rows.iloc[row],
+            "label": pairs[row][0],
+            "predicted": pairs[row][1],
         }
         for row in evaluation.worst_mistakes(MAX_MISTAKES)
     ]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("crckit.evaluation", "."),
         autoescape=True,
+        finalize=printable,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     page = templates.get_template("report.html").render(
         title=title,
-        n_images=len(rows),
+        n_images=len(pairs),
         n_wrong=len(wrong),
         scores=evaluation.scores(),
         unknown=evaluation.unknown_labels,
         n_classes=len(classes),
         classes=shown,
-        counts=rows.value_counts().to_dict(),
-        totals=rows["label"].value_counts().to_dict(),
-        pairs=wrong.value_counts().head(_MAX_PAIRS).to_dict(),
+        counts=Counter(pairs),
+        totals=Counter(labels),
+        pairs=dict(Counter(wrong).most_common(_MAX_PAIRS)),
         mistakes=mistakes,
     )
     with replacing(file) as partial:
-        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+        partial.write_text(page, encoding="utf-8")
 
 
 def _thumbnail(image: ImageSource) -> str:

@@ -110,4 +110,5 @@ class SweepDisplay(Display):
 
 
 def _candidate_name(parameters: dict[str, Any]) -> str:
-    return ", ".join(f"{name.rpartition('__')[2]}={value}" for name, value in parameters.items())
+    text = ", ".join(f"{name.rpartition('__')[2]}={value}" for name, value in parameters.items())
+    return " ".join(text.split())  # an estimator's repr runs over several lines

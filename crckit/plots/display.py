@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from crckit.base.pipelines import input_of
 from extractors.features.lazy_array import ImageFeatures
 from extractors.reading.images import is_one_image
+from extractors.reading.messages import printable
 
 
 class Display(ABC):
@@ -55,8 +56,8 @@ def wrapped_grid(n_panels: int, most_columns: int) -> tuple[int, int]:
 
 
 def plain(text: Any, width: int = 200) -> str:
-    """Wrap a user's text, and keep matplotlib from reading it as a formula."""
-    return textwrap.fill(str(text), width, break_long_words=False).replace("$", r"\$")
+    """Wrap a user's text, and keep it from being read as a formula or from breaking an SVG."""
+    return textwrap.fill(printable(text), width, break_long_words=False).replace("$", r"\$")
 
 
 def show_picture(ax: Axes, picture: Any, title: str, colour: str = "black") -> None:

@@ -13,10 +13,11 @@ from sklearn.utils import _safe_indexing, check_consistent_length
 from torch import Tensor
 
 from crckit.base.checks import check_count
-from crckit.base.labels import pick_evenly
+from crckit.base.labels import as_labels, pick_evenly
 from crckit.base.pipelines import find_step, input_of
 from crckit.graph.classifier import HierGATClassifier
 from crckit.plots.display import Display, plain
+from extractors.reading.messages import abridge
 
 _MAX_NAMED_CLASSES = 120
 _MAX_LEGEND_CLASSES = 20
@@ -42,9 +43,11 @@ class ClusterDisplay(Display):
         """Draw a fitted graph head's clusters on labelled ``images``."""
         head = find_step(estimator, HierGATClassifier)
         check_consistent_length(images, labels)
-        targets = pd.Index(head.classes_).get_indexer(np.asarray(labels))
+        labels = as_labels(labels)
+        columns = {name: column for column, name in enumerate(head.classes_)}
+        targets = np.array([columns.get(label, -1) for label in labels])
         if (targets < 0).any():
-            unknown = np.unique(np.asarray(labels)[targets < 0]).tolist()
+            unknown = abridge(map(repr, np.unique(labels[targets < 0]).tolist()))
             raise ValueError(f"The model does not know the labels {unknown}.")
         votes = head.map_batches(input_of(head, estimator, images), lambda x: head.trace(x).votes)
         own = votes[np.arange(len(targets)), :, targets] - votes.mean(2)

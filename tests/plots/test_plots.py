@@ -1,3 +1,6 @@
+import io
+from xml.etree import ElementTree
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -85,3 +88,25 @@ def test_a_sweep_shows_each_candidate(photos):
     assert len(crckit.SweepDisplay.from_comparison(table).results) == 2
     with pytest.raises(TypeError, match="HierGATClassifier"):
         crckit.ClusterDisplay.from_estimator(search, *photos)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("$5 or $6", "$5 or $6"),
+        (r"\$a^$ $", r"\$a^$ $"),
+        ("a\x00\x1b\uffff", r"a\x00\x1b\uffff"),
+        ("m\udce9sange", r"m\udce9sange"),
+        ("_other", "_other"),
+    ],
+)
+def test_a_name_stays_text_in_an_svg(name, shown):
+    names = np.array([name, "crow"])
+    for display in (
+        crckit.ClusterDisplay(np.eye(2), names),
+        crckit.EmbeddingDisplay(np.eye(2)[None, None], names),
+    ):
+        svg = io.BytesIO()
+        with plt.rc_context({"svg.fonttype": "none"}):
+            display.plot().figure_.savefig(svg, format="svg")
+        assert shown in ElementTree.fromstring(svg.getvalue()).itertext()
