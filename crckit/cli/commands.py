@@ -1,5 +1,6 @@
 """The commands, each thin over the library."""
 
+import functools
 import os
 import time
 import warnings
@@ -12,23 +13,29 @@ lazy from sklearn.pipeline import make_pipeline
 import crckit
 from crckit.base.registry import OURS
 from crckit.cli import options
-from crckit.cli.output import check_output, emit, note
-lazy from crckit.base.pipelines import steps_of
+from crckit.cli.output import check_output, emit, note, style_for
+from extractors.reading.messages import abridge
 lazy from crckit.cli.demo import run_demo
-lazy from crckit.evaluation.scores import ranked
+lazy from crckit.cli.saved import evaluate_on_text, load_pipeline, predict_files
 lazy from crckit.saving.file import check_can_save
 lazy from extractors.reading.datasets import find_images
+lazy from extractors.reading.images import unreadable_error
+
+_NOT_MISTAKES = (BrokenPipeError, click.exceptions.Exit, click.Abort)
 
 
 class OneLineErrors(click.Group):
     """Report a user's mistake as one line. ``CRCKIT_DEBUG=1`` shows the traceback."""
 
+    command_class = options.Command
+
     def invoke(self, context: click.Context) -> Any:
+        note_once = functools.cache(note)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
+            warnings.showwarning = lambda message, *_: note_once(f"Warning: {message}")
             try:
                 return super().invoke(context)
-            except BrokenPipeError, click.exceptions.Exit, click.Abort:
+            except _NOT_MISTAKES:
                 raise
             except click.UsageError as error:
                 note(f"Error: {error.format_message()}")
@@ -45,7 +52,7 @@ class OneLineErrors(click.Group):
 def main() -> None:
     """Tell apart look-alike classes in photographs.
 
-    A FOLDER has a subfolder for each class. A CSV or TSV of paths and labels works in its place.
+    A FOLDER has a subfolder for each class. A table of paths and labels works in its place.
     """
 
 
@@ -56,9 +63,10 @@ def main() -> None:
 @click.option("--fine-tune/--frozen", default=None, help="[default: tune, if the head can]")
 @click.option("--checkpoint", metavar="FOLDER", help="Save each epoch here, and resume from it.")
 @options.model_options
-def fit(folder: Path, output: Path, head: str, **settings: Any) -> None:
+@options.table_options
+def fit(folder: Path, output: Path, head: str, table: dict[str, Any], **settings: Any) -> None:
     """Train on FOLDER and save the model."""
-    images, labels = crckit.load_images(folder)
+    images, labels = crckit.load_images(folder, **table)
     check_output(output, [folder, settings["weights"], *images])
     extractor, heads = options.build([head], **settings)
     model = make_pipeline(extractor.fit(), *heads)
@@ -80,15 +88,14 @@ def predict(
     """Classify PATHS: images, or folders of them."""
     images = find_images(paths)
     check_output(output, [model, *images])
-    fitted = _load(model, device)
-    probabilities, classes = fitted.predict_proba(images), fitted.classes_.tolist()
-    rows: list[dict[str, Any]] = [{"path": str(image)} for image in images]
-    for row, chances, best in zip(rows, probabilities, ranked(probabilities, top_k), strict=True):
-        for rank, column in enumerate(best, 1):
-            suffix = f"_{rank}" if rank > 1 else ""
-            row[f"label{suffix}"] = classes[column]
-            row[f"probability{suffix}"] = round(float(chances[column]), 6)
-    emit(rows, style, output)
+    style = style or style_for(output)
+    rows, failures = predict_files(load_pipeline(model, device), images, top_k)
+    if len(failures) < len(set(images)):
+        emit(rows, style, output)
+        if failures:
+            note("The rows of images that cannot be read are blank. The others are complete.")
+    if failures:
+        raise unreadable_error(failures.items())
 
 
 @main.command()
@@ -97,6 +104,7 @@ def predict(
 @click.option("--report", type=options.NEW_FILE, help="Also write an HTML page.")
 @click.option("-k", "--top-k", type=click.IntRange(1), default=5, show_default=True)
 @options.output_options
+@options.table_options
 def evaluate(
     model: Path,
     device: str,
@@ -105,18 +113,21 @@ def evaluate(
     top_k: int,
     style: str | None,
     output: Path | None,
+    table: dict[str, Any],
 ) -> None:
     """Score MODEL on the labelled images in FOLDER."""
-    images, labels = crckit.load_images(folder)
+    images, labels = crckit.load_images(folder, **table)
     if report and output and report.resolve() == output.resolve():
         raise ValueError(f"--report and --output are both {output}. Give each its own file.")
     for file in (report, output):
         check_output(file, [model, folder, *images])
-    fitted = _load(model, device)
-    fitted[-1].classes_ = fitted.classes_.astype(str)  # as folders and tables give them
-    result = crckit.evaluate(fitted, images, labels)
+    if report and report.suffix.lower() not in ("", ".html", ".htm"):
+        raise ValueError(f"The report is a web page, not {report.suffix}. Name it .html.")
+    style = style or style_for(output)
+    result = evaluate_on_text(load_pipeline(model, device), images, labels)
     if result.unknown_labels:
-        note(f"Warning: the model does not know {result.unknown_labels}; they count as mistakes.")
+        unknown = abridge(map(repr, result.unknown_labels))
+        note(f"Warning: the model does not know {unknown}; they count as mistakes.")
     emit([{"images": len(images), **result.scores(top_k)}], style, output)
     if report:
         crckit.write_report(result, images, report, f"{model.name} on {folder.resolve().name}")
@@ -126,37 +137,37 @@ def evaluate(
 @main.command()
 @click.argument("folder", type=options.EXISTING)
 @click.option("--head", "heads", multiple=True, help=f"{options.HEAD_NAMES}. Repeatable.")
-@click.option("--fine-tune/--frozen", default=False, help="[default: frozen]")
+@click.option("--fine-tune/--frozen", default=None, help="[default: frozen]")
 @click.option("--cv", type=click.IntRange(2), default=5, show_default=True, help="Folds.")
 @options.model_options
 @options.output_options
+@options.table_options
 def compare(
-    folder: Path, heads: list[str], cv: int, style: str | None, output: Path | None, **settings: Any
+    folder: Path,
+    heads: list[str],
+    cv: int,
+    style: str | None,
+    output: Path | None,
+    table: dict[str, Any],
+    **settings: Any,
 ) -> None:
     """Cross-validate heads on FOLDER; all of them by default."""
-    images, labels = crckit.load_images(folder)
+    images, labels = crckit.load_images(folder, **table)
     check_output(output, [folder, settings["weights"], *images])
+    style = style or style_for(output)
     names = heads or list(OURS["heads"])
-    extractor, estimators = options.build(names, **settings)
+    extractor, estimators = options.build(names, freeze=True, **settings)
     named = dict(zip(names, estimators, strict=True))
-    table = crckit.compare(named, images, labels, extractor=extractor, cv=cv)
-    emit(table.reset_index().to_dict("records"), style, output)
+    scores = crckit.compare(named, images, labels, extractor=extractor, cv=cv)
+    emit(scores.reset_index().to_dict("records"), style, output)
 
 
 @main.command()
 @click.argument("folder", type=options.EXISTING, required=False)
-def demo(folder: Path | None) -> None:
+@options.table_options
+def demo(folder: Path | None, table: dict[str, Any]) -> None:
     """Fine-tune and score the graph head, in about two minutes.
 
     It uses a sample of FOLDER, or else scikit-learn's handwritten digits.
     """
-    emit(run_demo(folder), "table", None)
-
-
-def _load(path: Path, device: str) -> Any:
-    steps = steps_of(crckit.load(path))
-    if not isinstance(steps[0], crckit.Extractor) or not isinstance(steps[-1], crckit.Head):
-        raise ValueError(f"{path} does not hold both an extractor and a head. Use it from Python.")
-    for step in steps:
-        step.set_params(device=device)
-    return make_pipeline(*steps)
+    emit(run_demo(folder, table), "table", None)

@@ -18,13 +18,13 @@ _TEST_FRACTION = 1 / 3
 _DIGIT_SIZE = 96
 
 
-def run_demo(folder: Path | None) -> Rows:
+def run_demo(folder: Path | None, table: dict[str, Any]) -> Rows:
     if folder is None:
         digits = load_digits()
         images, labels = (digits.images / 16)[..., None], digits.target
         extractor = crckit.RegionFeatures(BACKBONE, image_size=_DIGIT_SIZE)
     else:
-        images, labels = crckit.load_images(folder)
+        images, labels = crckit.load_images(folder, **table)
         extractor = crckit.RegionFeatures(BACKBONE)
     classes, targets = np.unique(labels, return_inverse=True)
     train, test = hold_out(targets, _TEST_FRACTION, seed=0)

@@ -1,7 +1,10 @@
 """Options that commands share, and the estimators that they describe."""
 
 import ast
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +14,24 @@ from crckit.base.registry import OURS, create
 
 _EXTRACTOR_OPTIONS = ("backbone", "weights", "image_size", "cache", "device")
 _HEAD_OPTIONS = ("max_epochs", "batch_size", "checkpoint")
+_TABLE_OPTIONS = ("path_column", "label_column", "root", "split", "split_column")
 _DEVICE_HELP = "auto, cpu, cuda or cuda:N."
 
 HEAD_NAMES = f"{', '.join(OURS['heads'])}, or a plug-in's name"
 EXISTING = click.Path(exists=True, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class Command(click.Command):
+    """Refuse a repeated option that takes one value, where click would keep the last."""
+
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        *_, given = self.make_parser(context).parse_args(list(arguments))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple and not context.resilient_parsing:
+                names = "/".join(option.opts + option.secondary_opts)
+                raise click.UsageError(f"{names} takes one value, but was given {count} times.")
+        return super().parse_args(context, arguments)
 
 
 def _together(*options: Callable) -> Callable:
@@ -25,6 +41,22 @@ def _together(*options: Callable) -> Callable:
         return command
 
     return decorate
+
+
+def table_options(command: Callable) -> Callable:
+    """Add the keywords of ``load_images``, which reach the command as one dict, ``table``."""
+
+    @click.option("--path-column", metavar="NAME", help="Of a table; or its number from 1.")
+    @click.option("--label-column", metavar="NAME", multiple=True, help="Repeat it for one-hot.")
+    @click.option("--root", metavar="FOLDER", help="Where a table's pictures are.")
+    @click.option("--split", metavar="NAME", multiple=True, help="The rows to keep. Repeatable.")
+    @click.option("--split-column", metavar="NAME", help="The column that --split chooses by.")
+    @functools.wraps(command)
+    def gathered(**options: Any) -> Any:
+        table = {name: options.pop(name) for name in _TABLE_OPTIONS}
+        return command(table=table, **options)
+
+    return gathered
 
 
 model_options = _together(
@@ -64,38 +96,49 @@ output_options = _together(
 )
 
 
-def build(head_names: Iterable[str], fine_tune: bool | None, **options: Any) -> tuple[Any, list]:
-    """Make the extractor and the heads. An option that applies to none of them is an error."""
+def build(head_names: Iterable[str], freeze: bool = False, **options: Any) -> tuple[Any, list]:
+    """Make the extractor and the heads, which ``freeze`` keeps frozen unless an option tunes them.
+
+    An option that applies to none of them is an error, and so are two that set one parameter.
+    """
     extractor = create("extractors", options["extractor"])
     heads = [create("heads", name) for name in head_names]
     given = {name: value for name, value in options.items() if value is not None}
     if given.get("weights", "").lower() == "none":
         given["weights"] = None
-    if fine_tune is not None:
-        _set("fine_tune", fine_tune, heads, required=fine_tune)
-    for names, estimators in ((_EXTRACTOR_OPTIONS, [extractor]), (_HEAD_OPTIONS, heads)):
-        for name in filter(given.__contains__, names):
-            _set(name, given[name], estimators)
+    changes = [(name, given[name], [extractor]) for name in _EXTRACTOR_OPTIONS if name in given]
+    changes += [(name, given[name], heads) for name in _HEAD_OPTIONS if name in given]
+    tunable = _takers("fine_tune", heads)
+    for head in tunable if freeze else []:
+        head.set_params(fine_tune=False)
+    if given.get("fine_tune") or ("fine_tune" in given and tunable):
+        changes.append(("fine_tune", given["fine_tune"], heads))
     for setting in options["settings"]:
         name, equals, text = setting.partition("=")
         if not equals:
             raise ValueError(f"--set takes NAME=VALUE; got {setting!r}.")
-        is_for_heads = any(name in head.get_params() for head in heads)
-        _set(name, _value(text), heads if is_for_heads else [extractor, *heads])
+        changes.append((name, _value(text), _takers(name, heads) or [extractor, *heads]))
+    _apply(changes)
     return extractor, heads
 
 
-def _set(name: str, value: Any, estimators: list[Any], required: bool = True) -> None:
-    takers = [estimator for estimator in estimators if name in estimator.get_params()]
-    if required and not takers:
-        kinds = " or ".join(type(estimator).__name__ for estimator in estimators)
-        raise ValueError(f"{name} is not a parameter of {kinds}.")
-    for estimator in takers:
-        estimator.set_params(**{name: value})
+def _apply(changes: list[tuple[str, Any, list[Any]]]) -> None:
+    values: dict[tuple[int, str], Any] = {}
+    for name, value, estimators in changes:
+        if not (takers := _takers(name, estimators)):
+            kinds = " or ".join(type(estimator).__name__ for estimator in estimators)
+            raise ValueError(f"{name} is not a parameter of {kinds}.")
+        for estimator in takers:
+            if (earlier := values.setdefault((id(estimator), name), value)) != value:
+                raise ValueError(f"{name} is given as both {earlier!r} and {value!r}. Keep one.")
+            estimator.set_params(**{name: value})
+
+
+def _takers(name: str, estimators: list[Any]) -> list[Any]:
+    return [estimator for estimator in estimators if name in estimator.get_params()]
 
 
 def _value(text: str) -> Any:
-    try:
+    with suppress(SyntaxError, ValueError):
         return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
-    except SyntaxError, ValueError:
-        return text
+    return text

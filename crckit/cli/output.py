@@ -11,29 +11,51 @@ from typing import Any
 
 import click
 
+from extractors.reading.messages import printable
 from extractors.runtime.files import replacing, writable_path
 
 type Rows = list[dict[str, Any]]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+_STYLES = {"": "table", ".txt": "table", ".csv": "csv", ".json": "json"}
+# Other programs would take a file of one of these names for a damaged one.
+_FOREIGN_SUFFIXES = (
+    *(".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet", ".feather"),
+    *(".docx", ".pdf", ".zip", ".gz", ".onnx"),
+)
 
 
 def note(message: str) -> None:
     """Tell the user something, on one line of stderr."""
-    click.echo(_printable(" ".join(message.split())), err=True)
+    click.echo(printable(" ".join(message.split())), err=True)
 
 
 def check_output(output: Path | None, inputs: Iterable[Any]) -> None:
     """Refuse, before any work, an output that cannot be written or would replace an input."""
-    if output is None or not writable_path(output).exists():
+    if output is None:
+        return
+    if output.suffix.lower() in _FOREIGN_SUFFIXES:
+        raise ValueError(
+            f"crckit does not write {output.suffix} files. Name results .csv, .json or .txt, a "
+            "report .html, and a model .crckit."
+        )
+    if not writable_path(output).exists():
         return
     if any(path and Path(path).exists() and output.samefile(path) for path in inputs):
         raise ValueError(f"{output} is one of the inputs. Write to another file.")
 
 
-def emit(rows: Rows, style: str | None, output: Path | None) -> None:
+def style_for(output: Path | None) -> str:
+    """Choose a format by the file's suffix, before any work."""
     suffix = output.suffix.lower() if output else ""
-    style = style or {".csv": "csv", ".json": "json"}.get(suffix, "table")
+    if suffix not in _STYLES:
+        raise ValueError(
+            f"crckit does not write {suffix} files. Name the output .csv, .json or .txt."
+        )
+    return _STYLES[suffix]
+
+
+def emit(rows: Rows, style: str, output: Path | None) -> None:
     text = {"table": _as_table, "csv": _as_csv, "json": _as_json}[style](rows)
     if output is None:
         sys.stdout.buffer.write(text.encode("utf-8", "surrogateescape"))
@@ -45,15 +67,15 @@ def emit(rows: Rows, style: str | None, output: Path | None) -> None:
 
 
 def _as_table(rows: Rows) -> str:
-    cells = [list(rows[0])]
-    cells += [
-        [f"{v:.4f}" if isinstance(v, float) else _printable(str(v)) for v in row.values()]
-        for row in rows
-    ]
+    cells = [list(rows[0]), *([_table_cell(value) for value in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "".join(
         "  ".join(map(str.ljust, line, widths, strict=False)).rstrip() + "\n" for line in cells
     )
+
+
+def _table_cell(value: Any) -> str:
+    return f"{value:.4f}" if isinstance(value, float) else printable("" if value is None else value)
 
 
 def _as_csv(rows: Rows) -> str:
@@ -61,7 +83,7 @@ def _as_csv(rows: Rows) -> str:
     # Quotes keep a name whole in a spreadsheet that splits on semicolons.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(rows[0])
-    writer.writerows(map(_never_a_formula, row.values()) for row in rows)
+    writer.writerows(map(_csv_cell, row.values()) for row in rows)
     return text.getvalue()
 
 
@@ -73,11 +95,9 @@ def _as_json(rows: Rows) -> str:
     return json.dumps(finite, indent=2) + "\n"
 
 
-def _never_a_formula(value: Any) -> Any:
-    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula else value
-
-
-def _printable(text: str) -> str:
-    """Escape control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def _csv_cell(value: Any) -> Any:
+    """Keep a name from acting on a spreadsheet or a terminal."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value, keep_bytes=True)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -1,17 +1,23 @@
 import csv
 import io
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from bs4 import BeautifulSoup
 from click.testing import CliRunner
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 
 import crckit
-from crckit.cli import demo, options
+from crckit.cli import demo, options, saved
 from crckit.cli.commands import main
+from extractors.reading import decoding
+from tests import tiny
 
 TINY = ["--backbone", "test_resnet", "--weights", "none", "--image-size", "64"]
 ODD_NAMES = {"blue jay": "=1+1", "cardinal": "<img src=x onerror=alert(1)>", "greenfinch": "007"}
@@ -77,15 +83,110 @@ def test_the_report_is_one_page_in_which_names_stay_text(model, folder, tmp_path
     result = run("evaluate", model, tmp_path / "test", "--report", report, "--format", "json")
 
     assert json.loads(result.stdout)[0]["accuracy"] == pytest.approx(29 / 30)
-    page = BeautifulSoup(report.read_text("utf-8"), "html.parser")
-    assert [image["src"][:23] for image in page("img")] == ["data:image/jpeg;base64,"]
-    assert not page(["script", "link"]) and "007/<script>.jpg" in page.text
-    assert sum(int(cell.text or 0) for cell in page.select(".matrix td")) == 30
+    page = report.read_text("utf-8")
+    assert re.findall(r'<img src="?([^ ]{,23})', page) == ["data:image/jpeg;base64,"]
+    assert not re.search("<script|<link", page) and "007/&lt;script&gt;.jpg" in page
+    assert sum(map(int, re.findall(r">(\d+)</td>", page.partition("Most confused")[0]))) == 30
 
 
 def test_compare_gives_a_row_for_each_head(folder):
     result = run("compare", folder, *TINY, "--head", "crc", "--head", "linear", "--cv", 2)
     assert [line.split()[0] for line in result.stdout.splitlines()] == ["head", "crc", "linear"]
+
+
+def test_compare_freezes_heads_unless_it_is_told_to_tune():
+    for arguments, expected in [
+        ([], False),
+        (["--fine-tune"], True),
+        (["--set=fine_tune=true"], True),
+    ]:
+        settings = main.commands["compare"].make_context("compare", [".", *arguments]).params
+        _, (head, _) = options.build(["linear", "crc"], freeze=True, **settings)
+        assert head.fine_tune is expected
+
+
+def test_bad_files_cost_a_prediction_run_only_their_own_rows(
+    model, folder, tmp_path, counts, monkeypatch
+):
+    shutil.copytree(folder / "007", tmp_path / "new")
+    (tmp_path / "new/3.jpg").write_bytes(b"")
+    (tmp_path / "new/link.jpg").symlink_to(tmp_path / "gone.jpg")
+    monkeypatch.setattr(saved, "_IMAGES_AT_ONCE", 5)
+    opened, read = [], decoding._read_file
+    monkeypatch.setattr(decoding, "_read_file", lambda *given: opened.append(1) or read(*given))
+
+    result = run("predict", model, tmp_path / "new", "-o", tmp_path / "out.json")
+
+    assert (result.exit_code, len(opened), counts["encoded"]) == (1, 11, 9)
+    assert re.search(r"2 image.*3\.jpg.*link\.jpg", result.stderr)
+    rows = json.loads((tmp_path / "out.json").read_text())
+    assert [row["label"] for row in rows] == [*["007"] * 3, None, *["007"] * 6, None]
+    good = [row for row in rows if row["label"]]
+    expected = crckit.load(model).predict_proba([row["path"] for row in good]).max(1)
+    np.testing.assert_allclose([row["probability"] for row in good], expected, atol=1e-6)
+
+
+def write_table(path, images, labels):
+    rows = [f"{image},{label},north,test" for image, label in zip(images, labels, strict=True)]
+    path.write_text("\n".join(["photo,kind,site,part", *rows, "gone.jpg,0,south,train"]))
+    return [path, "--label-column", "kind", "--split", "test"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "spelling"), [(float, int), (np.float32, int), (int, float), (bool, int), (bool, bool)]
+)
+def test_classes_that_are_numbers_match_a_table_by_value(photos, tmp_path, kind, spelling):
+    images, numbers = photos[0][:20], np.repeat([0, 1], 10)
+    model = make_pipeline(tiny.whole(), crckit.CRCClassifier()).fit(images, numbers.astype(kind))
+    crckit.save(model, tmp_path / "m")
+    table = write_table(tmp_path / "t.csv", images, [*numbers[1:].astype(spelling), "crow"])
+
+    result = run("evaluate", tmp_path / "m", *table, "--format", "json")
+
+    assert json.loads(result.stdout)[0]["accuracy"] == pytest.approx(18 / 20)
+    assert "does not know 'crow';" in result.stderr
+
+
+def test_a_head_from_another_package_needs_no_device(photos, tmp_path, monkeypatch):
+    model = make_pipeline(tiny.whole(), LogisticRegression()).fit(*photos)
+    monkeypatch.setattr(crckit, "load", lambda path: model)
+    table = write_table(tmp_path / "t.csv", *photos)
+
+    result = run("evaluate", table[0], *table, "--device", "cpu", "--format", "json")
+
+    assert json.loads(result.stdout)[0]["accuracy"] == model.score(*photos)
+
+
+@pytest.mark.parametrize("style", ["table", "csv", "json"])
+def test_control_characters_never_reach_the_terminal(photos, tmp_path, style):
+    labels = np.char.add(photos[1], "\x1b[2J\r\x9b\x7f\u202e می\u200cر")
+    crckit.save(
+        make_pipeline(tiny.whole(), crckit.CRCClassifier()).fit(photos[0], labels), tmp_path / "m"
+    )
+
+    text = run("predict", tmp_path / "m", photos[0][0], "--format", style).stdout_bytes.decode()
+
+    assert not set(text) & set("\x1b\r\x9b\x7f\u202e")
+    if style == "json":
+        assert json.loads(text)[0]["label"] == labels[0]
+    else:
+        assert r"blue jay\x1b[2J\r\x9b\x7f\u202e" + " می\u200cر" in text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_folder_name_that_is_not_utf_8(photo_folder, tmp_path):
+    root, report = tmp_path / os.fsdecode(b"v\xf6gel"), tmp_path / "r.html"
+    shutil.copytree(photo_folder, root)
+    (root / "cardinal").rename(root / os.fsdecode(b"m\xe9sange\x1b"))
+
+    run("fit", root, "-o", tmp_path / "m", *TINY, "--head", "crc")
+    predicted = run("predict", tmp_path / "m", root, "--format", "csv")
+    evaluated = run("evaluate", tmp_path / "m", root, "--report", report)
+    compared = run("compare", root, *TINY, "--head", "crc", "--cv", 2)
+
+    assert [result.exit_code for result in (predicted, evaluated, compared)] == [0, 0, 0]
+    assert b"v\xf6gel/blue jay/0.jpg" in predicted.stdout_bytes
+    assert r"m\udce9sange\x1b" in report.read_text("utf-8")
 
 
 def test_the_demo_scores_a_folder(folder, monkeypatch):
@@ -109,7 +210,17 @@ def test_the_demo_scores_a_folder(folder, monkeypatch):
         ("fit FOLDER -o m --head crc --fine-tune", "not a parameter of CRCClassifier"),
         ("fit FOLDER -o m --set colour=red", "colour is not a parameter"),
         ("fit FOLDER -o m TINY --epochs 0", "max_epochs"),
-        ("fit FOLDER -o m TINY --head probe", "ProbeClassifier"),
+        ("fit FOLDER -o m --backbone a --backbone b", "--backbone takes one value"),
+        ("fit FOLDER -o m --output=n", "-o/--output takes one value"),
+        ("fit FOLDER -o m --fine-tune --frozen", "--fine-tune/--frozen takes one value"),
+        ("fit FOLDER -o m --epochs 2 --set max_epochs=3", "both 2 and 3"),
+        ("compare FOLDER --set cache=a --set cache=b", "both 'a' and 'b'"),
+        ("compare FOLDER --frozen --set fine_tune=true", "both False and True"),
+        ("predict MODEL FOLDER -k 1 -k 2", "--top-k takes one value"),
+        ("predict notes.txt FOLDER -o p.XLSX --format csv", "does not write .XLSX"),
+        ("compare FOLDER --backbone nope -o p.tsv", "does not write .tsv"),
+        ("evaluate notes.txt FOLDER -o p.html", "does not write .html"),
+        ("evaluate notes.txt FOLDER --report r.md", "Name it .html"),
         ("predict notes.txt FOLDER", "not a crckit model"),
         ("predict MODEL notes.txt", "notes.txt"),
         ("predict MODEL FOLDER -o MODEL", "one of the inputs"),
