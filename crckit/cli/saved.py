@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from itertools import batched
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -60,7 +60,7 @@ def _probabilities(model: Pipeline, files: list[Path]) -> Iterator[np.ndarray | 
     preprocessing = extractor.backbone_.preprocessing
     decoded = decode_each(files, preprocessing.decoded_size, preprocessing.interpolation)
     with closing(decoded), progress_bar("auto", len(files), "Predicting", "image") as bar:
-        for batch in batched(decoded, _IMAGES_AT_ONCE):  # noqa: B911
+        while batch := list(islice(decoded, _IMAGES_AT_ONCE)):
             pictures = [item for item in batch if not isinstance(item, str)]
             answers = iter(model.predict_proba(pictures) if pictures else [])
             yield from (item if isinstance(item, str) else next(answers) for item in batch)

@@ -159,9 +159,11 @@ def _split_header(rows: list[Row], is_image: _IsImage, names: list[str]) -> tupl
     """Separate the header, if there is one, from the data, and drop any title above them."""
     start = next((i for i, row in enumerate(rows) if row.where(is_image)), len(rows))
     above, header = rows[: min(start, SAMPLE_ROWS)], Row(0, [])
-    # With pictures named 0, 1 and so on, even a header can seem to list one.
-    known = [i for i, row in enumerate(above or rows[:1]) if _is_known_header(row, names)]
-    if known and (above or is_image is not _is_file_name):
+    known = [i for i, row in enumerate(above) if _is_known_header(row, names)]
+    # With pictures named 0, 1 and so on, a header of class numbers can seem to list one.
+    if start == 0 and rows[1:] and set(_path_names(rows[0])) & set(rows[1].where(is_image)):
+        known = [0]
+    if known:
         header, data = rows[known[-1]], rows[known[-1] + 1 :]
     elif start == len(rows):
         data = []
@@ -185,9 +187,11 @@ def _split_header(rows: list[Row], is_image: _IsImage, names: list[str]) -> tupl
 def _is_known_header(row: Row, names: list[str]) -> bool:
     if names and set(map(plain_name, names)) <= set(map(plain_name, row.cells)):
         return True
-    has_classes = len(row.cells) > 2 and all(map(str.isdecimal, row.cells[1:]))
-    is_path = row.named(PATH_NAME) or row.named(ID_NAME)
-    return bool(is_path and (row.named(LABEL_NAME) or has_classes))
+    return bool(_path_names(row) and (row.named(LABEL_NAME) or len(row.filled()) > 2))
+
+
+def _path_names(row: Row) -> list[int]:
+    return row.named(PATH_NAME) or row.named(ID_NAME)
 
 
 def _is_data(row: Row, path_column: int, values: set[str]) -> bool:

@@ -1,8 +1,10 @@
 """Decide which columns of a table hold the paths, the labels and the split, and read them."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from extractors.reading.locating import Pictures
@@ -26,7 +28,7 @@ _SPLIT_NAME = re.compile(
     r"(data(set)?|traintest)?(split|partition)(name|id|\d+)?"
     r"|is(train|test|val)(ing|id|idation)?(image|img|set)?"
 )
-_MARKS = {"": False, "0": False, "false": False, "1": True, "true": True}
+_MARKS: dict[str | float, bool] = {"": False, 0: False, "false": False, 1: True, "true": True}
 
 
 def read_table(
@@ -129,19 +131,25 @@ def _split_flags(sheet: Sheet) -> list[int]:
 
 
 def _rows_of_split(sheet: Sheet, columns: list[int], splits: Sequence[str]) -> list[Row]:
-    varied = [column for column in columns if len({row.at(column) for row in sheet.rows}) > 1]
+    values = {
+        column: {_folded(row.at(column)): row.at(column) for row in sheet.rows}
+        for column in columns
+    }
+    varied = [column for column in columns if len(values[column]) > 1]
     if not splits and not varied:
         return sheet.rows
-    column = _only(sheet, varied or columns[:1], "split")
-    values = list(dict.fromkeys(row.at(column) for row in sheet.rows))
-    wanted = {split.casefold() for split in splits}
-    if not splits or not wanted <= {value.casefold() for value in values}:
+    column, wanted = _only(sheet, varied or columns[:1], "split"), set(map(_folded, splits))
+    if not splits or not wanted <= values[column].keys():
         raise ValueError(
-            f"column {_titles(sheet, [column])} divides it into {abridge(map(repr, values))}; "
-            "choose one or more of these with split= (--split)"
-            + (f", not {abridge(map(repr, splits))}" if splits else "")
+            f"column {_titles(sheet, [column])} divides it into "
+            f"{abridge(map(repr, values[column].values()))}; choose one or more of these with "
+            "split= (--split)" + (f", not {abridge(map(repr, splits))}" if splits else "")
         )
-    return [row for row in sheet.rows if row.at(column).casefold() in wanted]
+    return [row for row in sheet.rows if _folded(row.at(column)) in wanted]
+
+
+def _folded(split: str) -> str:
+    return unicodedata.normalize("NFKC", split).casefold().rstrip(".")
 
 
 def _cells(rows: list[Row], column: int, role: str) -> list[str]:
@@ -155,14 +163,16 @@ def _cells(rows: list[Row], column: int, role: str) -> list[str]:
 
 
 def _marked_classes(header: Row, rows: list[Row], columns: list[int]) -> list[str]:
+    names = [header.at(column) or str(column + 1) for column in columns]
+    if len(set(names)) < len(names):
+        raise ValueError(f"its one-hot columns need different names, not {abridge(names)}")
     classes, lines = [], []
     for row in rows:
         marks = [_mark(row.at(column)) for column in columns]
         if None in marks or marks.count(True) != 1:
             lines.append(row.line)
         else:
-            column = columns[marks.index(True)]
-            classes.append(header.at(column) or str(column + 1))
+            classes.append(names[marks.index(True)])
     if lines:
         raise ValueError(
             f"its one-hot columns need a single 1 among 0s, which line(s) {abridge(lines)} lack; "
@@ -176,7 +186,9 @@ def _holds_marks(sheet: Sheet, column: int) -> bool:
 
 
 def _mark(cell: str) -> bool | None:
-    return _MARKS.get(re.sub(r"[.,]0+$", "", cell).lower())
+    with suppress(ValueError):
+        return _MARKS.get(float(cell.replace(",", ".")))
+    return _MARKS.get(cell.lower())
 
 
 def _only(sheet: Sheet, columns: list[int], role: str) -> int:
@@ -191,6 +203,7 @@ def _only(sheet: Sheet, columns: list[int], role: str) -> int:
         raise ValueError(
             f"the {role} could be in any of the columns {_titles(sheet, columns)}; "
             f"choose with {way_out}"
+            + (", which takes several if one-hot" if role == "label" else "")
         )
     return columns[0]
 
