@@ -73,9 +73,7 @@ def numpy_labels(
 
 def logistic_labels(X: np.ndarray, y: np.ndarray, queries: np.ndarray) -> np.ndarray:
     with threadpool_limits(1, "blas"):  # its best: NumPy's and SciPy's threads slow each other
-        model = LogisticRegressionCV(
-            l1_ratios=(0,), scoring="accuracy", use_legacy_attributes=False
-        )
+        model = LogisticRegressionCV(scoring="accuracy")
         return model.fit(normalize(X), y).predict(normalize(queries))
 
 

@@ -18,6 +18,7 @@ from extractors.reading.messages import abridge
 lazy from crckit.cli.demo import run_demo
 lazy from crckit.cli.saved import evaluate_on_text, load_pipeline, predict_files
 lazy from crckit.saving.file import check_can_save
+lazy from crckit.training.checkpoint import keeping_checkpoints
 lazy from extractors.reading.datasets import find_images
 lazy from extractors.reading.images import unreadable_error
 
@@ -73,7 +74,8 @@ def fit(folder: Path, output: Path, head: str, table: dict[str, Any], **settings
     check_can_save(model)
     note(f"Fitting {head} to {len(images)} images of {len(set(labels))} classes.")
     start = time.perf_counter()
-    crckit.save(model.fit(images, labels), output)
+    with keeping_checkpoints():
+        crckit.save(model.fit(images, labels), output)
     note(f"Wrote {output} after {time.perf_counter() - start:.0f} s.")
 
 

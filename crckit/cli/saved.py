@@ -14,6 +14,7 @@ import crckit
 from crckit.base.pipelines import steps_of
 from crckit.cli.output import Rows
 from crckit.evaluation.scores import Evaluation, ranked
+from extractors.features.pixels import decoding_options
 from extractors.reading.decoding import decode_each
 from extractors.runtime.progress import progress_bar
 
@@ -57,8 +58,7 @@ def _probabilities(model: Pipeline, files: list[Path]) -> Iterator[np.ndarray | 
     """Decode here, as the extractor would, so that a bad file never reaches the model."""
     extractor = model[0] if hasattr(model[0], "backbone_") else model[0].fit()
     extractor.verbose = False
-    preprocessing = extractor.backbone_.preprocessing
-    decoded = decode_each(files, preprocessing.decoded_size, preprocessing.interpolation)
+    decoded = decode_each(files, *decoding_options(extractor.backbone_.preprocessing))
     with closing(decoded), progress_bar("auto", len(files), "Predicting", "image") as bar:
         while batch := list(islice(decoded, _IMAGES_AT_ONCE)):
             pictures = [item for item in batch if not isinstance(item, str)]

@@ -8,6 +8,7 @@ from PIL.Image import Image
 
 from crckit.base.checks import check_count
 from crckit.base.pipelines import find_step, input_of
+from crckit.collaborative.dml import MetricLearningHead
 from crckit.collaborative.head import CollaborativeHead
 from crckit.evaluation.scores import evaluate
 from crckit.plots.display import Display, few_images, plain, show_picture, wrapped_grid
@@ -50,7 +51,7 @@ class RebuildDisplay(Display):
 
         A model keeps no photos, so pass the ``training_images`` again, in the order of the fit.
         """
-        head = find_step(estimator, CollaborativeHead)
+        head = find_step(estimator, (CollaborativeHead, MetricLearningHead))
         images, training = as_images(few_images(images, _MAX_QUERIES)), as_images(training_images)
         features = input_of(head, estimator, images)
         indices, weights = head.explain(features, n_samples)

@@ -33,6 +33,11 @@ def to_device_if_it_fits(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device) if fits else values
 
 
+def decoding_options(preprocessing: Preprocessing) -> tuple[int, str, bool]:
+    """All that decides an image's decoded pixels, as the decoder takes it."""
+    return preprocessing.decoded_size, preprocessing.interpolation, preprocessing.managed_colours
+
+
 def read_pixels(
     images: Sequence[ImageSource],
     digests: Sequence[str],
@@ -40,15 +45,17 @@ def read_pixels(
     store: Store,
 ) -> Iterator[tuple[int, Tensor]]:
     """Yield each image's position and its (side, side, 3) uint8 pixels, the cached ones first."""
-    side, interpolation = preprocessing.decoded_size, preprocessing.interpolation
-    keys = [f"{content}-{side}-{interpolation}" for content in digests]
+    name = "-".join(map(str, decoding_options(preprocessing)))
+    keys = [f"{content}-{name}" for content in digests]
     missing = []
     for position, key in enumerate(keys):
         if (pixels := store.get(key)) is None:
             missing.append(position)
         else:
             yield position, pixels
-    decoded = decode_all([images[position] for position in missing], side, interpolation)
+    decoded = decode_all(
+        [images[position] for position in missing], *decoding_options(preprocessing)
+    )
     for position, array in zip(missing, decoded, strict=True):
         pixels = torch.from_numpy(array)
         store.put(keys[position], pixels)

@@ -48,6 +48,21 @@ def test_fit_tunes_with_the_options_given(model):
     assert (head.fine_tuned_, head.head_dim, len(head.history_)) == (True, 8, 2)
 
 
+def test_a_failed_save_keeps_the_checkpoint(folder, tmp_path, monkeypatch):
+    def no_space(model, path):
+        raise OSError("No space left on device")
+
+    command = "fit", folder, "-o", tmp_path / "m", *TINY, "--head", "linear", "--epochs", 1
+    command += "--checkpoint", tmp_path / "kept"
+    with monkeypatch.context() as patch:
+        patch.setattr(crckit, "save", no_space)
+        assert run(*command).exit_code == 1
+    monkeypatch.delattr("crckit.training.step.Step.__call__")
+
+    assert run(*command).exit_code == 0
+    assert crckit.load(tmp_path / "m")[-1].fine_tuned_ and not list((tmp_path / "kept").iterdir())
+
+
 def test_without_options_the_estimators_keep_their_defaults():
     settings = main.commands["fit"].make_context("fit", [".", "-o", "m"]).params
 

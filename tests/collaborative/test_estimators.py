@@ -190,8 +190,8 @@ def test_one_sample_for_each_class_is_enough(kind):
 
 @pytest.mark.parametrize("parameters", [{}, {"kernel": "rbf"}, {"fit_intercept": True}])
 def test_partial_fit_adds_samples_and_classes_as_a_full_fit_would(parameters):
-    X, y = classes([20, 12, 16, 9], 15)
-    first = np.flatnonzero(y > 0)[:30]
+    X, y = classes([20, 12, 16, 9], 15, spread=2)
+    first = np.flatnonzero(y > 0)[:14]
     rest = np.setdiff1d(np.arange(len(y)), first)
     head = CRCClassifier(**parameters).partial_fit(X[first], y[first])
     chosen = {"alpha": head.alpha_, "rule": head.rule_, "fit_intercept": head.fit_intercept_}
@@ -200,7 +200,9 @@ def test_partial_fit_adds_samples_and_classes_as_a_full_fit_would(parameters):
 
     order = np.r_[first, rest]
     full = CRCClassifier(**parameters | chosen).fit(X[order], y[order])
+    afresh = CRCClassifier(**parameters).fit(X[order], y[order])
     assert (head.alpha_, head.rule_) == (chosen["alpha"], chosen["rule"])
+    assert afresh.alpha_ != head.alpha_  # so a search on each call would show
     np.testing.assert_allclose(head.predict_proba(X), full.predict_proba(X), atol=1e-5)
     np.testing.assert_array_equal(head.explain(X)[0], full.explain(X)[0])
 

@@ -88,12 +88,29 @@ def test_the_whole_metric_is_crc_in_the_learned_space():
     np.testing.assert_allclose(head.decision_function(X), expected, rtol=1e-8)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_validation_keeps_the_metric_from_doing_harm(seed):
-    training, testing = (formulas.classes([n] * 10, 30, seed + n, spread=1.5) for n in (20, 200))
-    ours, base = DMLCRCClassifier(fine_tune=False), crckit.CRCClassifier()
+@pytest.mark.parametrize("seed", range(2))
+def test_validation_refuses_a_metric_that_would_do_harm(seed):
+    def drowned(size):
+        X, y = formulas.classes([size] * 6, 30, seed + size)
+        X[:, :5] += 40 * np.random.default_rng(seed + size).normal(size=(len(y), 5))
+        return X, y
 
-    assert ours.fit(*training).score(*testing) >= base.fit(*training).score(*testing) - 0.005
+    def score(share):
+        head = DMLCRCClassifier(fine_tune=False, kernel="rbf", metric_share=share)
+        return head.fit(*drowned(40)).score(*drowned(200))
+
+    assert score(1) + 0.05 < score(0) == score("auto")
+
+
+def test_the_chosen_alpha_gives_the_same_model_under_a_metric():
+    X, y = formulas.classes([20] * 10, 30, spread=1.5)
+    head = DMLCRCClassifier(fine_tune=False, metric_share=1)
+    expected = head.fit(X, y).predict_proba(X)
+    assert head.alpha_ != crckit.CRCClassifier().fit(X, y).alpha_
+
+    found = head.set_params(alpha=head.alpha_).fit(X, y).predict_proba(X)
+
+    np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("n_features", [4, 20])

@@ -4,7 +4,6 @@ import torch
 from sklearn.pipeline import make_pipeline
 
 from crckit import HierGAT
-from crckit.graph.objective import automatic_anchor
 from tests import tiny
 
 
@@ -36,10 +35,18 @@ def test_a_few_photos_of_easy_classes_get_a_firm_anchor(photos, step):
 
 
 def test_the_anchor_weakens_with_poor_features_and_many_photos():
-    usual = automatic_anchor(odds=9, rows_per_class=20)
+    def anchor(per_class, contrast):
+        labels = np.arange(2 * per_class) % 2
+        images = np.random.default_rng(0).integers(100, size=(len(labels), 8, 8, 3), dtype=np.uint8)
+        images[labels == 1, :, :, 0] += contrast
+        extractor = tiny.regions(backbone=torch.nn.Conv2d(3, 32, 4), image_size=8)
+        head = tiny.head("hiergat", max_epochs=1, batch_size=64)
+        return make_pipeline(extractor, head).fit(images, labels)[-1].anchor_
 
-    assert automatic_anchor(0.5, 20) < usual / 10
-    assert automatic_anchor(9, 500) < usual / 10
+    torch.manual_seed(0)
+    assert anchor(20, contrast=100) == pytest.approx(9 / 4)  # eight held out, all right
+    assert anchor(20, contrast=0) < 0.6
+    assert anchor(200, contrast=100) == pytest.approx(4 * 20 / 200)
 
 
 def test_the_probes_odds_are_those_of_unseen_rows():

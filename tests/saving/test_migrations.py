@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from sklearn.base import clone
 
 import crckit
@@ -41,6 +42,11 @@ def test_an_old_head_with_a_number_for_alpha_refits_as_it_did():
     np.testing.assert_array_equal(refitted.predict_proba(X), published.predict_proba(X))
 
 
-def test_an_old_pipeline_reads_colours_as_it_did():
-    extractor = crckit.load(FOLDER / "pipeline.crckit")[0]
-    assert not extractor.backbone_.preprocessing.managed_colours
+def test_an_old_pipeline_reads_colours_as_it_did(tmp_path):
+    nearly_black = np.arange(1600, dtype=np.uint16).reshape(40, 40) // 100
+    Image.fromarray(257 * nearly_black).save(tmp_path / "cells.png")  # twelve bits of sixteen
+    model = crckit.load(FOLDER / "pipeline.crckit")
+
+    found, expected = model.predict_proba([tmp_path / "cells.png", nearly_black.astype(np.uint8)])
+
+    np.testing.assert_allclose(found, expected, atol=1e-3)

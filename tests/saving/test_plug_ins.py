@@ -3,10 +3,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from sklearn.pipeline import make_pipeline
 
 import crckit
 from crckit.base.registry import create
+from crckit.cli.commands import main
 from tests import tiny
 
 SOURCE = """
@@ -54,6 +56,18 @@ def test_a_plug_in_saves_and_loads_without_declaring_a_state(installed, photos, 
 
     assert type(loaded[-1]) is type(model[-1])
     np.testing.assert_allclose(*(m.predict_proba(photos[0]) for m in (loaded, model)), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["max-pool", "nearest", "probe"])
+def test_the_command_fits_and_runs_a_plug_in(installed, photo_folder, name):
+    model, options = installed / "model", "--backbone test_resnet --weights none --image-size 64"
+    fit = ["fit", photo_folder, "-o", model, "--head", name, "--extractor", "quarters"]
+
+    for command in ([*fit, *options.split()], ["predict", model, photo_folder / "cardinal"]):
+        result = CliRunner().invoke(main, list(map(str, command)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+
+    assert len(result.stdout.splitlines()) == 1 + 10
 
 
 def test_a_missing_plug_in_is_named(installed):

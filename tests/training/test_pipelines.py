@@ -36,6 +36,26 @@ def test_a_head_tunes_its_own_copy_of_the_backbone(photos, name):
     assert model.score(*photos) > 0.9
     np.testing.assert_array_equal(extractor.transform(photos[0]), before)
     assert all(parameter.grad is None for parameter in model[-1].backbone_.parameters())
+    tuned = model.decision_function(photos[0])
+    model[-1].backbone_ = extractor.backbone_
+    assert not np.allclose(model.decision_function(photos[0]), tuned, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", tiny.TRAINABLE)
+def test_tuning_learns_what_the_frozen_features_lack(name):
+    labels = np.arange(96) % 2
+    images = np.random.default_rng(0).integers(60, 190, (96, 16, 16, 3), dtype=np.uint8)
+    images[labels == 1, :, :, 2] += 60
+    torch.manual_seed(0)
+    colour_blind = torch.nn.Conv2d(3, 8, 2)
+    colour_blind.weight.data[:, 2] = 0
+
+    def score(fine_tune):
+        head = tiny.head(name, fine_tune=fine_tune, max_epochs=6, backbone_lr_scale=10.0)
+        model = make_pipeline(tiny.regions(backbone=colour_blind, image_size=14), head)
+        return model.fit(images[:48], labels[:48]).score(images[48:], labels[48:])
+
+    assert score(False) < 0.7 and score(True) > 0.9
 
 
 @pytest.mark.parametrize("name", tiny.HEADS)

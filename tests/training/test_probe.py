@@ -20,5 +20,5 @@ def test_the_baseline_is_scikit_learns_logistic_regression(sizes, spread):
     ours = ProbeClassifier().fit(X, y)
 
     expected = theirs.fit(X, y).predict_proba(queries)
-    assert search.best_params_["C"] == ours.C_
+    assert 1 / search.best_params_["alpha"] == ours.C_
     np.testing.assert_allclose(ours.predict_proba(queries), expected, atol=0.02)
