@@ -3,12 +3,14 @@
 import hashlib
 import math
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from extractors.networks.architectures import Architecture
 from extractors.networks.layers import Operations, reshaping_layers, set_training, stage_names
+from extractors.networks.outputs import Outputs, Reading, find_reading, plain_reading, run
 from extractors.runtime.repeatable import seeded, single_threaded
 
 CROP_FRACTION = 0.875  # the papers resize to 256 and crop 224
@@ -24,6 +26,12 @@ class Preprocessing:
     interpolation: str = "bicubic"
     crop_fraction: float = CROP_FRACTION
     managed_colours: bool = True  # whether colour profiles are applied
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, [*self.mean, *self.std])) or min(self.std) <= 0:
+            raise ValueError(f"mean={self.mean} must be finite, and std={self.std} positive.")
+        if not 0.25 <= self.crop_fraction <= 1:
+            raise ValueError(f"crop_fraction must be from 0.25 to 1, got {self.crop_fraction!r}.")
 
     @property
     def decoded_size(self) -> int:
@@ -55,92 +63,56 @@ class Backbone(nn.Module):
     n_features, n_channels : int
         The widths of the whole-image vector and of the map.
     has_class_token, is_transformer : bool
-    fingerprint : str
-        Names the architecture, weights and preprocessing, on any machine.
+    fingerprint, map_fingerprint : str
+        The first names the architecture, weights and preprocessing, on any machine. The second
+        also names where the map is read from.
     """
 
     shift: Tensor
     scale: Tensor
 
     def __init__(
-        self, network: nn.Module, preprocessing: Preprocessing, architecture: str | None
+        self,
+        network: nn.Module,
+        preprocessing: Preprocessing,
+        origin: Architecture | None,
+        reading: Reading | Literal["find", "plain"] = "find",
     ) -> None:
         super().__init__()
         self.network = network.to("cpu", torch.float32)
         self.preprocessing = preprocessing
-        self.architecture = architecture
+        self.origin = origin
+        self.architecture = origin.name if origin else None
         self.register_buffer("shift", 255 * torch.tensor(preprocessing.mean), persistent=False)
         self.register_buffer("scale", 1 / 255 / torch.tensor(preprocessing.std), persistent=False)
         for layer in network.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-        self._stage_names = stage_names(network)
-        self._reshaping_layers: set[str] | None = None
-        self.eval().requires_grad_(False)
-        with torch.no_grad(), single_threaded(), Operations(network) as operations:
-            whole, feature_map, self.has_class_token = self._run(self._pattern())
+        self.eval()
+        with torch.no_grad(), single_threaded():
+            images = self._normalise(self._pattern())
+            with Operations() as operations:
+                outputs = run(network, images)
+            if reading == "find":
+                reading = find_reading(network, images, outputs)
+            self._plain = plain_reading(network, outputs)
+            self.reading = reading = reading if isinstance(reading, Reading) else self._plain
+            if reading.cells is not None and reading.cells not in outputs:
+                outputs = run(network, images, reading)
+            whole, feature_map = reading.read(outputs)
         self.is_transformer = operations.show_a_transformer()
+        self.has_class_token = reading.token is not None
         self.n_features: int = whole.shape[1]
         self.map_shape = None if feature_map is None else tuple(feature_map.shape[1:3])
         self.n_channels: int = 0 if feature_map is None else feature_map.shape[3]
-        self._name(whole)
-
-    def freeze(self) -> None:
-        """Make the weights final: on the CPU, without gradients, and fingerprinted."""
-        self.network.train()  # empties what layers have cached from earlier weights
-        self.cpu().eval().requires_grad_(False).zero_grad()
-        with torch.no_grad(), single_threaded():
-            self._name(self(self._pattern()).whole)
-
-    def _name(self, whole: Tensor) -> None:
-        family = (self.architecture or "").partition(".")[0]
-        content = hashlib.sha256(f"({family!r}, {self.preprocessing.describe()})".encode())
-        for name, values in self.network.state_dict().items():
-            content.update(name.encode())
-            content.update(values.flatten().view(torch.uint8).numpy().data)
-        self.fingerprint = content.hexdigest()
-        # Equal weights under other code (a user's forward, another timm) must not share a cache.
-        content.update(whole.numpy().tobytes())
-        content.update(f"managed_colours={self.preprocessing.managed_colours}".encode())
-        self.cache_name = content.hexdigest()
-
-    def _pattern(self) -> Tensor:
-        size = self.preprocessing.image_size
-        values = torch.arange(size * size * 3, device=self.shift.device) * 7 % 251
-        return values.view(1, size, size, 3)
-
-    def state(self) -> dict[str, Any]:
-        """Whatever decides the output, as plain values and tensors, for ``restore_backbone``."""
-        if self.architecture is None or ":" in self.architecture:
-            raise TypeError(
-                "A backbone that is given as a module cannot be rebuilt from a model file. Give "
-                "its timm name and weights=, or use joblib.dump and load only files that you trust."
-            )
-        return {
-            "architecture": self.architecture,
-            "preprocessing": asdict(self.preprocessing),
-            "weights": dict(self.network.state_dict()),
-        }
-
-    def train(self, mode: bool = True) -> Self:
-        """Turn dropout and its like on or off. Statistics and the output's form stay fixed."""
-        super().train(mode)
-        if mode:
-            if self._reshaping_layers is None:
-                with torch.no_grad(), seeded(0, self.shift.device):
-                    self._reshaping_layers = reshaping_layers(self.network, self._form)
-            set_training(self.network, self._reshaping_layers)
-        return self
-
-    def _form(self) -> Any:
-        try:
-            return [values.shape for values in self(self._pattern())]
-        except RuntimeError, ValueError:
-            return None
+        self._stage_names = stage_names(network)
+        self._reshaping_layers: set[str] | None = None
+        self.requires_grad_(False).zero_grad()
+        self._take_fingerprints(whole)
 
     def forward(self, pixels: Tensor) -> Encoding:
         """Encode pixels from 0 to 255, of shape (n_images, image_size, image_size, 3)."""
-        whole, feature_map, _ = self._run(pixels)
+        whole, feature_map = self.reading.read(self._run(pixels))
         return Encoding(whole, whole[:, None] if feature_map is None else feature_map.flatten(1, 2))
 
     def crop_centre(self, pixels: Tensor) -> Tensor:
@@ -153,35 +125,71 @@ class Backbone(nn.Module):
         parameters = dict(self.network.named_parameters())
         return [[parameters[name] for name in stage] for stage in self._stage_names]
 
-    def _run(self, pixels: Tensor) -> tuple[Tensor, Tensor | None, bool]:
-        """Give the whole-image vector, the channels-last map, and whether a class token exists."""
-        images = ((pixels - self.shift) * self.scale).permute(0, 3, 1, 2)
-        network: Any = self.network
-        whole = None
-        if hasattr(network, "forward_features") and hasattr(network, "forward_head"):
-            output = network.forward_features(images)
-            whole = network.forward_head(output, pre_logits=True)
-        else:
-            output = network(images)
-        if isinstance(output, list | tuple):  # a pyramid of maps, the deepest last
-            output = output[-1]
-        if not isinstance(output, Tensor) or output.ndim not in (2, 3, 4):
-            raise ValueError(
-                "backbone must return a tensor of maps (n, channels, height, width), tokens "
-                f"(n, tokens, channels) or vectors (n, features), got {type(output).__name__} "
-                f"{tuple(getattr(output, 'shape', ()))}."
+    def train(self, mode: bool = True) -> Self:
+        """Turn dropout and its like on or off. Statistics and the output's form stay fixed."""
+        super().train(mode)
+        if mode:
+            if self._reshaping_layers is None:
+                with torch.no_grad(), seeded(0, self.shift.device):
+                    self._reshaping_layers = reshaping_layers(self.network, self._form)
+            set_training(self.network, self._reshaping_layers)
+        return self
+
+    def freeze(self) -> None:
+        """Make the weights final: on the CPU, without gradients, and fingerprinted."""
+        self.network.train()  # empties what layers have cached from earlier weights
+        self.cpu().eval().requires_grad_(False).zero_grad()
+        with torch.no_grad(), single_threaded():
+            self._take_fingerprints(self(self._pattern()).whole)
+
+    def state(self) -> dict[str, Any]:
+        """Whatever decides the output, as plain values and tensors, for ``restore_backbone``."""
+        if self.origin is None:
+            raise TypeError(
+                "A backbone that is given as a module cannot be rebuilt from a model file. Give "
+                "its timm name and weights=, or use joblib.dump and load only files that you trust."
             )
-        if output.ndim == 2:
-            return output, None, False
-        has_class_token = False
-        if output.ndim == 3:
-            side = math.isqrt(output.shape[1])
-            has_class_token = output.shape[1] > side * side
-            feature_map = output[:, -side * side :].unflatten(1, (side, side))
-        elif getattr(network, "output_fmt", None) == "NHWC":
-            feature_map = output
-        else:
-            feature_map = output.permute(0, 2, 3, 1)
-        if whole is None or whole.ndim != 2:
-            whole = output[:, 0] if has_class_token else feature_map.mean((1, 2))
-        return whole, feature_map, has_class_token
+        return self.origin.state() | {
+            "preprocessing": asdict(self.preprocessing),
+            "reading": asdict(self.reading),
+            "weights": dict(self.network.state_dict()),
+        }
+
+    def _take_fingerprints(self, whole: Tensor) -> None:
+        # Saved heads hold these hashes, so a value is added only where it changes the output.
+        label, arguments = self.origin.identity() if self.origin else ("", {})
+        content = hashlib.sha256(f"({label!r}, {self.preprocessing.describe()})".encode())
+        for name, values in self.network.state_dict().items():
+            if isinstance(values, Tensor):
+                content.update(name.encode())
+                content.update(values.flatten().view(torch.uint8).numpy().data)
+        if arguments:
+            content.update(f"arguments={sorted(arguments.items())}".encode())
+        if self.reading.whole_source != self._plain.whole_source:
+            content.update(f"whole={self.reading.whole_source}".encode())
+        self.fingerprint = content.hexdigest()
+        if self.reading.map_source != self._plain.map_source:
+            content.update(f"map={self.reading.map_source}".encode())
+        self.map_fingerprint = content.hexdigest()
+        # Equal weights under other code (a user's forward, another timm) must not share a cache.
+        content.update(whole.numpy().tobytes())
+        content.update(f"{self.map_shape} {self.preprocessing.managed_colours}".encode())
+        self.cache_name = content.hexdigest()
+
+    def _run(self, pixels: Tensor) -> Outputs:
+        return run(self.network, self._normalise(pixels), self.reading)
+
+    def _normalise(self, pixels: Tensor) -> Tensor:
+        return ((pixels - self.shift) * self.scale).permute(0, 3, 1, 2)
+
+    def _pattern(self) -> Tensor:
+        size = self.preprocessing.image_size
+        values = torch.arange(size * size * 3, device=self.shift.device) * 7 % 251
+        return values.view(1, size, size, 3)
+
+    def _form(self) -> dict[str, torch.Size] | None:
+        try:  # on two images, since statistics of the batch need more than one
+            outputs = self._run(self._pattern().expand(2, -1, -1, -1))
+        except AssertionError, RuntimeError, TypeError, ValueError:
+            return None
+        return {place: values.shape for place, values in outputs.items()}

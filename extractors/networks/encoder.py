@@ -28,9 +28,10 @@ class Encoder(nn.Module):
         if layout is None:
             return
         if backbone.map_shape is None:
+            name = backbone.architecture or type(backbone.network).__name__
             raise ValueError(
-                "Regions need a feature map, but this backbone returns one vector per image. "
-                "Remove its pooling layer, or use GlobalFeatures."
+                f"Regions need a feature map, but the backbone {name!r} returns none that follows "
+                "the picture. Remove its pooling layer, or use GlobalFeatures."
             )
         self.register_buffer("pooling", pooling_matrix(layout, *backbone.map_shape), False)
 
@@ -42,7 +43,8 @@ class Encoder(nn.Module):
     def fingerprint(self) -> str:
         """Names the weights, preprocessing and layout."""
         boxes = self.layout and [[round(edge, 9) for edge in box] for box in self.layout.boxes]
-        described = repr((self.backbone.fingerprint, boxes, self.layer_sizes))
+        network = self.backbone.map_fingerprint if self.layout else self.backbone.fingerprint
+        described = f"({network!r}, {boxes}, {self.layer_sizes})"
         return hashlib.sha256(described.encode()).hexdigest()
 
     def shape(self, view: View) -> tuple[int, ...]:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 lazy from timm.models import group_parameters
@@ -39,11 +38,9 @@ def _top_level_groups(names: list[str]) -> list[list[str]]:
 class Operations(TorchFunctionMode):
     """Counts the torch functions that are called inside a ``with`` block."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
-        if isinstance(network, torch.jit.ScriptModule):  # it calls nothing that Python can see
-            self.counts.update(re.findall(r"aten::_?(\w+)", str(network.inlined_graph)))
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None

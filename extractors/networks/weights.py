@@ -1,26 +1,33 @@
-"""Build a backbone from a timm name or a module, and load its weights once."""
+"""Build a backbone from a timm name, a module or a saved state, and load its weights once."""
 
 import copy
-import difflib
 import functools
+import itertools
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-lazy import timm
-lazy from timm.models import load_state_dict
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from extractors.networks.architectures import (
+    Architecture,
+    gist,
+    is_built_in,
+    resolve,
+    unsafe_arguments,
+)
 from extractors.networks.backbone import Backbone, Preprocessing
+from extractors.networks.checkpoints import build_loaded, load_into_module, weights_in
+from extractors.networks.outputs import Reading
 from extractors.reading.images import digest
-from extractors.runtime.repeatable import seeded
 
 type Weights = str | PathLike[str] | None
 
 MAX_IMAGE_SIZE = 2048
-_UNUSUAL_SEED = 0x5EEDC0DE  # no user's weights file holds this seed's initial values
+_MAX_DERIVED_VALUES = 2**29  # in buffers that no file holds, such as tables of relative positions
 
 
 def load_backbone(
@@ -36,27 +43,12 @@ def load_backbone(
         return _from_module(backbone, file, image_size)
     if not isinstance(backbone, str):
         raise TypeError(f"backbone must be a timm name or a torch.nn.Module, got {backbone!r}.")
+    architecture = resolve(backbone, file)
+    if backbone.startswith("local-dir:") and weights == "pretrained":
+        file = weights_in(Path(backbone.partition(":")[2]).expanduser())
     if file:
-        return _from_file(backbone, image_size, file, digest(file))
-    return _from_name(backbone, image_size, seed if weights is None else None)
-
-
-def build_network(name: str, image_size: int, seed: int = 0, **options: Any) -> nn.Module:
-    """Create a timm network without its classifier; with random weights unless told otherwise."""
-    if ":" not in name and not timm.is_model(name):
-        close = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), n=3)
-        hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else ""
-        raise ValueError(f"backbone={name!r} is not in timm.list_models(). {hint}")
-    config = timm.get_pretrained_cfg(name) if ":" not in name else None
-    if config is not None and config.fixed_input_size:
-        options["img_size"] = image_size
-    with seeded(seed):
-        return timm.create_model(name, num_classes=0, **options)
-
-
-def is_built_in(name: str | None) -> bool:
-    """Whether timm can build ``name`` from its own code, without asking a hub."""
-    return name is not None and ":" not in name and timm.is_model(name)
+        return _from_file(architecture, image_size, file, digest(file))
+    return _from_name(architecture, image_size, seed if weights is None else None)
 
 
 def restore_backbone(state: dict[str, Any]) -> Backbone:
@@ -64,19 +56,41 @@ def restore_backbone(state: dict[str, Any]) -> Backbone:
 
     A missing key has the value that applied before the key existed.
     """
-    architecture, weights = state["architecture"], state["weights"]
-    if not is_built_in(architecture):
-        raise ValueError(f"this version of timm has no {architecture!r}")
+    name, arguments, weights = state["architecture"], state.get("arguments", {}), state["weights"]
+    if not is_built_in(name):
+        raise ValueError(f"this version of timm has no {name!r}")
+    if unsafe := unsafe_arguments(arguments):
+        raise ValueError(f"a network is not built with the arguments {unsafe}")
     preprocessing = Preprocessing(**{"managed_colours": False} | state["preprocessing"])
-    family = architecture.partition(".")[0]  # the tag names weights, and timm may retire it
     size = _checked_size(preprocessing.image_size)
-    with torch.device("meta"):
-        expected = build_network(family, size).state_dict()
-    if {k: v.shape for k, v in expected.items()} != {k: v.shape for k, v in weights.items()}:
-        raise ValueError(f"the weights are not those of {family!r}")
-    network = build_network(family, size)
-    network.load_state_dict(weights)
-    return Backbone(network, preprocessing, architecture)
+    family = Architecture(name.partition(".")[0], arguments)  # timm may retire a tag
+    origin = Architecture(name, arguments, state.get("hub_name"))
+    try:
+        _check_shapes(family, size, weights)
+        network = family.build(size)
+        network.load_state_dict(weights)
+        reading = Reading(**state["reading"]) if "reading" in state else None
+        return Backbone(network, preprocessing, origin, reading or "plain")
+    except Exception as error:  # timm checks few of its arguments
+        raise ValueError(f"its backbone is no {family.name!r}: {gist(error)}") from error
+
+
+def _check_shapes(architecture: Architecture, image_size: int, weights: dict[str, Tensor]) -> None:
+    made = itertools.count()
+
+    def limit_layers(module: nn.Module, name: str, values: Tensor | None) -> None:
+        if values is not None and values.is_meta and next(made) > 4 * len(weights) + 100:
+            raise ValueError("it has too few tensors")
+
+    with torch.device("meta"), register_module_parameter_registration_hook(limit_layers):
+        network = architecture.build(image_size)
+    expected, found = (
+        {k: v.shape for k, v in it.items()} for it in (network.state_dict(), weights)
+    )
+    if wrong := expected.items() ^ found.items():
+        raise ValueError(f"the tensor {min(wrong)[0]} does not fit")
+    if sum(values.numel() for values in network.buffers()) > _MAX_DERIVED_VALUES:
+        raise ValueError("its buffers are too large")
 
 
 def _checked_size(size: Any) -> int:
@@ -97,67 +111,78 @@ def _weights_file(weights: Any) -> Path:
 
 
 @functools.lru_cache(maxsize=4)
-def _from_name(name: str, image_size: int, seed: int | None) -> Backbone:
+def _from_name(architecture: Architecture, image_size: int, seed: int | None) -> Backbone:
     """Random weights from ``seed``, or the published ones if it is None."""
     if seed is not None:
-        return _wrap(build_network(name, image_size, seed), image_size, name)
+        return _wrap(_random_network(architecture, image_size, seed), image_size, architecture)
     try:
-        network = build_network(name, image_size, pretrained=True)
+        if architecture.hub_name:  # anyone may publish there, so it is checked as a file is
+            network = build_loaded(architecture, image_size, None)
+        else:
+            network = architecture.build(image_size, source={})
     except Exception as error:  # the hub, its HTTP client and timm each raise their own kinds
-        build_network(name, image_size)  # a bad name or size is reported as itself
+        _random_network(architecture, image_size)  # a bad size is reported as itself
+        name, config = architecture.hub_name or architecture.name, architecture.config()
+        repository = config.get("hf_hub_id")
+        place = f"{repository} on the Hugging Face Hub" if repository else config.get("url")
+        if not place:
+            raise OSError(
+                f"timm has no pretrained weights for {name!r}. Pass weights='path/to/file', or "
+                "choose one of timm.list_pretrained()."
+            ) from error
         raise OSError(
-            f"The pretrained weights of {name!r} could not be downloaded. Download them elsewhere "
-            "and pass weights='path/to/file', or choose another backbone: RegionFeatures() and "
-            f"GlobalFeatures() default to DINOv2. ({type(error).__name__}: {_gist(error)})"
+            f"The pretrained weights of {name!r} could not be loaded from {place}. Download them "
+            "elsewhere and pass weights='path/to/file', or choose another backbone: "
+            "RegionFeatures() and GlobalFeatures() default to DINOv2. "
+            f"({type(error).__name__}: {gist(error)})"
         ) from error
-    return _wrap(network, image_size, name)
+    return _wrap(network, image_size, architecture)
 
 
 @functools.lru_cache(maxsize=4)
-def _from_file(name: str, image_size: int, file: Path, content: str) -> Backbone:
-    initial = build_network(name, image_size, _UNUSUAL_SEED).state_dict()
-    source = {"file": str(file), "custom_load": file.suffix == ".npz"}
+def _from_file(architecture: Architecture, image_size: int, file: Path, content: str) -> Backbone:
     try:
-        network = build_network(
-            name, image_size, _UNUSUAL_SEED, pretrained=True, pretrained_cfg_overlay=source
-        )
+        network = build_loaded(architecture, image_size, file)
     except Exception as error:
-        raise ValueError(f"{file} does not hold weights for {name!r}: {_gist(error)}") from error
-    # timm drops the classifier by loading leniently, which would leave missing layers random.
-    missing = [
-        key
-        for key, values in network.named_parameters()
-        if values.min() < values.max() and torch.equal(values, initial[key])
-    ]
-    if missing:
+        _random_network(architecture, image_size)
         raise ValueError(
-            f"{file} does not hold weights for {name!r}: it lacks {len(missing)} of the layers, "
-            f"such as {missing[0]}."
-        )
-    return _wrap(network, image_size, name)
+            f"{file} does not hold weights for {architecture.name!r}: {gist(error)}."
+        ) from error
+    return _wrap(network, image_size, architecture)
 
 
 def _from_module(module: nn.Module, file: Path | None, image_size: int) -> Backbone:
-    with torch.no_grad():  # or a TorchScript module's copied weights would not be leaves
-        network = copy.deepcopy(module)
+    network = copy.deepcopy(module)
     if file:
         try:
-            network.load_state_dict(load_state_dict(str(file)))
+            load_into_module(network, file)
         except Exception as error:
-            raise ValueError(f"{file} does not hold this module's weights: {error}") from error
+            raise ValueError(
+                f"{file} does not hold this module's weights: {gist(error)}."
+            ) from error
     return _wrap(network, image_size, None)
 
 
-def _wrap(network: nn.Module, image_size: int, name: str | None) -> Backbone:
+def _random_network(architecture: Architecture, image_size: int, seed: int = 0) -> nn.Module:
+    try:
+        return architecture.build(image_size, seed)
+    except (ArithmeticError, AssertionError, RuntimeError, TypeError) as error:
+        raise _size_error(architecture.name, architecture.config(), image_size, error) from error
+
+
+def _wrap(network: nn.Module, image_size: int, origin: Architecture | None) -> Backbone:
     config = getattr(network, "pretrained_cfg", {})
     known = {key: config[key] for key in ("mean", "std", "interpolation") if key in config}
     try:
-        return Backbone(network, Preprocessing(image_size, **known), name)
+        return Backbone(network, Preprocessing(image_size, **known), origin)
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(
-            f"The backbone cannot take RGB images of image_size={image_size}: {_gist(error)}"
-        ) from error
+        name = origin.name if origin else type(network).__name__
+        raise _size_error(name, config, image_size, error) from error
 
 
-def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
+def _size_error(name: str, config: dict[str, Any], size: int, error: Exception) -> ValueError:
+    usual = config.get("input_size", [size])[-1]
+    hint = f" Try image_size={usual}." if usual != size else ""
+    return ValueError(
+        f"The backbone {name!r} cannot take RGB images of image_size={size}.{hint} ({gist(error)})"
+    )

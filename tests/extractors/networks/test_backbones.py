@@ -42,7 +42,10 @@ def test_weights_of_another_network_are_refused(tmp_path):
         tiny.whole(weights=tmp_path / "other.pth").fit()
 
 
-def test_a_failed_download_names_the_ways_out(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "source"), [("test_resnet", "Hugging Face Hub"), ("legacy_xception", "github.com")]
+)
+def test_a_failed_download_names_its_source_and_the_ways_out(monkeypatch, name, source):
     create = timm.create_model
 
     def offline(name, pretrained=False, **options):
@@ -51,8 +54,8 @@ def test_a_failed_download_names_the_ways_out(monkeypatch):
         return create(name, **options)
 
     monkeypatch.setattr(timm, "create_model", offline)
-    with pytest.raises(OSError, match=r"weights=.*RegionFeatures\(\)"):
-        GlobalFeatures("test_resnet").fit()
+    with pytest.raises(OSError, match=rf"{source}.*weights=.*RegionFeatures\(\)"):
+        GlobalFeatures(name).fit()
 
 
 def test_a_misspelt_backbone_gets_a_suggestion():
@@ -88,14 +91,3 @@ def test_bfloat16_stays_close_to_float32(photos):
 def test_a_bad_parameter_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         tiny.whole(**bad).fit()
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_torchscript_module_is_a_backbone(photos):
-    module = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 4, 4), torch.nn.ReLU())
-    plain, scripted = (tiny.regions(backbone=m) for m in (module, torch.jit.script(module)))
-
-    head = tiny.head("linear").fit(scripted.transform(photos[0]), photos[1])
-
-    assert head.fine_tuned_
-    np.testing.assert_allclose(*(e.transform(photos[0]) for e in (plain, scripted)), atol=1e-5)
