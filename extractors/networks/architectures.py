@@ -135,8 +135,8 @@ def _checked_name(name: str) -> str:
             hint = "Put 'hf-hub:' before a repository's name, or 'local-dir:' before a folder."
         raise ValueError(f"backbone={name!r} is not in timm.list_models(). {hint}")
     family, _, tag = name.partition(".")
-    if tag and name not in (known := _tagged_names(family)):
-        raise ValueError(f"backbone={name!r} has an unknown tag. timm has {known[:8] or family}.")
+    if tag and (known := _tagged_names(family)) and name not in known:
+        raise ValueError(f"backbone={name!r} has an unknown tag. timm has {known[:8]}.")
     return name
 
 

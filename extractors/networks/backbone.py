@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from extractors.networks.architectures import Architecture
-from extractors.networks.layers import Operations, reshaping_layers, set_training, stage_names
+from extractors.networks.layers import Operations, layers_to_exempt, set_training, stage_names
 from extractors.networks.outputs import Outputs, Reading, find_reading, plain_reading, run
 from extractors.runtime.repeatable import seeded, single_threaded
 
@@ -106,7 +106,7 @@ class Backbone(nn.Module):
         self.map_shape = None if feature_map is None else tuple(feature_map.shape[1:3])
         self.n_channels: int = 0 if feature_map is None else feature_map.shape[3]
         self._stage_names = stage_names(network)
-        self._reshaping_layers: set[str] | None = None
+        self._exempt: set[str] | None = None
         self.requires_grad_(False).zero_grad()
         self._take_fingerprints(whole)
 
@@ -129,10 +129,10 @@ class Backbone(nn.Module):
         """Turn dropout and its like on or off. Statistics and the output's form stay fixed."""
         super().train(mode)
         if mode:
-            if self._reshaping_layers is None:
+            if self._exempt is None:
                 with torch.no_grad(), seeded(0, self.shift.device):
-                    self._reshaping_layers = reshaping_layers(self.network, self._form)
-            set_training(self.network, self._reshaping_layers)
+                    self._exempt = layers_to_exempt(self.network, self._form)
+            set_training(self.network, self._exempt)
         return self
 
     def freeze(self) -> None:

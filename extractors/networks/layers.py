@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 lazy from timm.models import group_parameters
@@ -15,7 +16,11 @@ def stage_names(network: Any) -> list[list[str]]:
     """Group the names of the parameters that want gradients, from input to output."""
     parameters = dict(network.named_parameters())
     if hasattr(network, "group_matcher"):
-        stages = list(group_parameters(network, network.group_matcher(coarse=True)).values())
+        try:
+            matcher = network.group_matcher(coarse=True)
+        except AssertionError, NotImplementedError:  # RDNet groups by block alone
+            matcher = network.group_matcher()
+        stages = list(group_parameters(network, matcher).values())
         if len(stages) > 1 and all(parameters[name].ndim < 2 for name in stages[-1]):
             stages[-2:] = [stages[-2] + stages[-1]]  # a final normalisation is no stage
     else:
@@ -71,16 +76,22 @@ def set_training(network: nn.Module, exempt: set[str]) -> None:
             layer.training = False  # not eval(), which would reach a dropout inside the layer
 
 
-def reshaping_layers(network: nn.Module, form: Callable[[], Any]) -> set[str]:
-    """Find the layers whose training mode changes ``form()``, such as auxiliary heads."""
+def layers_to_exempt(network: nn.Module, form: Callable[[], Any]) -> set[str]:
+    """Find the layers whose training mode changes ``form()``, or statistics that they keep."""
     names = [name for name, _ in network.named_modules()]
     network.eval()
     expected = form()
+    saved = {name: values.clone() for name, values in network.named_buffers()}
+    saved = {name: saved[name] for name in saved.keys() & network.state_dict().keys()}
     found: set[str] = set()
 
     def search(suspects: list[str]) -> None:
         set_training(network, set(names) - set(suspects))
-        if form() == expected:
+        is_same = form() == expected
+        for name, values in saved.items():
+            is_same &= torch.equal(network.get_buffer(name), values)
+            network.get_buffer(name).copy_(values)
+        if is_same:
             return
         if len(suspects) == 1:
             found.update(suspects)

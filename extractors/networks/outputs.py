@@ -68,17 +68,22 @@ class Reading:
 
 def run(network: Any, images: Tensor, reading: Reading | None = None) -> Outputs:
     """Give every tensor that the network makes of ``images``, without its classifier."""
-    if not (hasattr(network, "forward_features") and hasattr(network, "forward_head")):
+    if not _has_methods(network, "forward_features", "forward_head"):
         return dict(_tensors(network(images)))
     extra = {}
     if reading and reading.cells == _INTERMEDIATE:
         output, (extra[_INTERMEDIATE],) = network.forward_intermediates(images, indices=1)
     else:
         output = network.forward_features(images)
-    whole = network.forward_head(output, pre_logits=True)
-    if isinstance(whole, Tensor) and whole.ndim == 2:
-        extra[_HEAD] = whole
+    with suppress(NotImplementedError, TypeError):  # timm's bare encoders have no such head
+        whole = network.forward_head(output, pre_logits=True)
+        if isinstance(whole, Tensor) and whole.ndim == 2:
+            extra[_HEAD] = whole
     return dict(_tensors(output)) | extra
+
+
+def _has_methods(network: nn.Module, *names: str) -> bool:
+    return all(hasattr(network, name) for name in names)
 
 
 def _tensors(output: Any, place: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -131,15 +136,14 @@ def find_reading(network: nn.Module, images: Tensor, outputs: Outputs) -> Readin
             "or vectors (n, features), alone or in a tuple or dict. For one image it gave tensors "
             f"of shapes {[tuple(values.shape) for values in outputs.values()][:5]}."
         )
-    declared = _declared(network, images, outputs) if _HEAD in outputs else None
-    return declared or _measured(network, images, usable)
+    return _declared(network, images, outputs) or _measured(network, images, usable)
 
 
 def _declared(network: Any, images: Tensor, outputs: Outputs) -> Reading | None:
     """Go by what a timm network says of itself."""
-    plain = plain_reading(network, outputs)
-    if not hasattr(network, "forward_intermediates"):
+    if not _has_methods(network, "forward_features", "forward_head", "forward_intermediates"):
         return None
+    plain = plain_reading(network, outputs)
     if plain.cells is None or outputs[plain.cells].ndim == 4:
         return plain
     _, n_tokens, n_channels = outputs[plain.cells].shape
@@ -153,8 +157,8 @@ def _declared(network: Any, images: Tensor, outputs: Outputs) -> Reading | None:
         if n_channels == depth and n_tokens >= height * width:
             return _after_extra_tokens(plain, n_tokens, height, width)
         if (n_tokens, n_channels) == (depth, height * width):
-            return Reading(_HEAD, plain.cells, True, height, width)
-        if n_channels == depth and n_tokens <= 2:  # class tokens alone
+            return Reading(plain.vector, plain.cells, True, height, width)
+        if n_channels == depth and n_tokens <= 2 and plain.vector:  # class tokens alone
             return Reading(_HEAD, _INTERMEDIATE, True, height, width, token=0)
     return None
 
@@ -162,7 +166,7 @@ def _declared(network: Any, images: Tensor, outputs: Outputs) -> Reading | None:
 def _measured(network: nn.Module, images: Tensor, outputs: Outputs) -> Reading:
     """Take the likeliest output that can be arranged so that it follows the picture."""
     # The last comes first, unless it is nested in a list of extras or another is named as the one.
-    places = sorted(list(outputs)[::-1], key=lambda it: (not _is_main(it), it.count("/")))
+    places = sorted(outputs, key=lambda place: (_is_main(place), -place.count("/")))[::-1]
     vectors = [place for place in places if sum(n > 1 for n in outputs[place].shape) <= 1]
     spatial = [place for place in places if place not in vectors]
     if not spatial:

@@ -46,6 +46,13 @@ def test_stages_hold_parameters_that_timm_does_not_know():
     assert stage_names(wrap(network)) == [["blocks.1.adapter"], ["prompt"]]
 
 
+def test_a_network_without_coarse_groups_has_stages():
+    backbone = load_backbone("rdnet_tiny", None, 32, 0)
+
+    assert len(backbone.stages()) > 4
+    assert sum(map(len, backbone.stages())) == len(list(backbone.parameters()))
+
+
 @pytest.mark.parametrize(
     ("name", "options", "expected"),
     [
@@ -71,9 +78,20 @@ class Auxiliary(nn.Module):
         return (maps, -maps) if self.training else maps
 
 
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, maps):
+        if self.training:
+            self.centre = maps.mean()
+        return maps - self.centre
+
+
 def test_training_drops_values_but_keeps_statistics_and_form():
     backbone = wrap(
-        nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), Dropping(), Auxiliary())
+        nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), Centring(), Dropping(), Auxiliary())
     )
     expected, fingerprint = backbone(PIXELS).cells, backbone.fingerprint
 

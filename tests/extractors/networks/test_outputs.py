@@ -60,7 +60,7 @@ WITH_TOKEN = {
 }
 
 
-@pytest.mark.parametrize("patch", [(8, 8), (4, 16), (8, 4)])
+@pytest.mark.parametrize("patch", [(8, 8), (16, 16), (4, 16), (8, 4)])
 @pytest.mark.parametrize("name", WITHOUT_TOKEN | WITH_TOKEN)
 def test_the_map_is_found_however_it_is_packed(name, patch):
     backbone = load_backbone(Packing((WITHOUT_TOKEN | WITH_TOKEN)[name], patch), None, 32, 0)
@@ -130,6 +130,15 @@ def test_the_cells_of_timm_networks_follow_the_picture(name, options):
     moved = (regions[1:] - regions[0])[..., : backbone.n_channels].norm(dim=2)
     shares = moved / moved.sum(1, keepdim=True)  # of each corner's effect
     assert shares.argmax(0).tolist() == [0, 1, 2, 3]
+
+
+def test_an_encoder_without_a_head_gives_the_mean_of_its_map():
+    network = timm.create_model("qwen3_vit_88m_enc", depth=1)
+
+    whole, cells = load_backbone(network, None, 32, 0)(PIXELS)
+
+    assert cells.shape[1] == 4
+    torch.testing.assert_close(whole, cells.mean(1))
 
 
 @pytest.mark.parametrize("name", ["pit_ti_224", "test_vit", "test_resnet"])
