@@ -124,9 +124,12 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
     def parameters_to_save(self) -> dict[str, Any]:
         """Give the parameters, without the paths that the weights came from."""
         parameters = self.get_params(deep=False)
-        if str(parameters.get("backbone")).startswith("local-dir:"):
-            parameters |= {"backbone": self._encoder().backbone.architecture, "weights": _SAVED}
-        return parameters | ({} if self.weights in (None, "pretrained") else {"weights": _SAVED})
+        name = str(parameters.get("backbone"))
+        if self.weights in (None, "pretrained") and not name.startswith("local-dir:"):
+            return parameters
+        if ":" in name and (architecture := self._encoder().backbone.architecture):
+            parameters["backbone"] = architecture
+        return parameters | {"weights": _SAVED}
 
     def get_state(self) -> dict[str, Any]:
         """Give what a model file holds: the network, its preprocessing and the regions."""
@@ -171,8 +174,12 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
 
     def _saved_backbone(self) -> Backbone:
         saved = getattr(self, "backbone_", None)
-        wanted = self.backbone, self.image_size
-        if saved is None or (saved.architecture, saved.preprocessing.image_size) != wanted:
+        family = str(self.backbone).partition(".")[0]
+        if (
+            saved is None
+            or saved.architecture.partition(".")[0] != family
+            or saved.preprocessing.image_size != self.image_size
+        ):
             raise ValueError(
                 "A model file holds its weights but not their path, so a loaded extractor that is "
                 "cloned, or given another backbone or size, needs weights='path/to/file' again."

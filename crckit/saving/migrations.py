@@ -68,6 +68,8 @@ def _fields_1(value: Any) -> Any:
         return value
     fields = {name: _fields_1(part) for name, part in value.items() if name != "kind"}
     constants: dict[str, dict[str, Any]] = {
+        "Backbone": {"arguments": {}, "hub_name": None, "reading": None},
+        "Layout": {"grid": 42},
         "Coder": {"robust_steps": 10, "robust_floor": 1e-4},
         "Preprocessing": {"crop_fraction": 0.875, "managed_colours": False},
     }

@@ -15,6 +15,7 @@ type Box = tuple[float, float, float, float]  # left, top, right, bottom, from 0
 
 GRID = 42  # the paper upsamples its 7×7 map to this side, then crops
 MAX_REGIONS = 1024
+_MAX_GRID = 4096
 
 _PAPER_OFFSETS = {14: (0, 7, 14, 21), 21: (0, 10, 20), 31: (0, 10), 42: (0,)}
 _PAPER_SHAPES = (  # width and height, by layer
@@ -35,10 +36,19 @@ class Layout:
         As fractions of the side of the picture that the backbone sees.
     layer_sizes : tuple of int
         How many consecutive boxes each layer has.
+    grid : int
+        The side that the feature map is upsampled to.
     """
 
     boxes: tuple[Box, ...]
     layer_sizes: tuple[int, ...]
+    grid: int = GRID
+
+    def __post_init__(self) -> None:
+        if len(self.boxes) > MAX_REGIONS:
+            raise ValueError(f"regions holds more than {MAX_REGIONS} boxes; use fewer.")
+        if not 1 <= self.grid <= _MAX_GRID:
+            raise ValueError(f"grid must be from 1 to {_MAX_GRID}, got {self.grid!r}.")
 
     @classmethod
     def from_layers(cls, layers: list[list[Box]]) -> Layout:
@@ -64,13 +74,14 @@ def make_layout(regions: Any, n_layers: int) -> Layout:
 def pooling_matrix(layout: Layout, height: int, width: int) -> Tensor:
     """Upsample bilinearly, crop and average, as one (n_regions, height * width) matrix."""
     left, top, right, bottom = torch.tensor(layout.boxes, dtype=torch.float64).T
-    rows, columns = _axis_weights(top, bottom, height), _axis_weights(left, right, width)
+    rows = _axis_weights(top, bottom, height, layout.grid)
+    columns = _axis_weights(left, right, width, layout.grid)
     return (rows[:, :, None] * columns[:, None, :]).flatten(1).float()
 
 
-def _axis_weights(starts: Tensor, stops: Tensor, n_cells: int) -> Tensor:
+def _axis_weights(starts: Tensor, stops: Tensor, n_cells: int, grid: int) -> Tensor:
     """The share of each of ``n_cells`` in the mean over each interval of the upsampled axis."""
-    side = GRID * math.ceil(n_cells / GRID)  # never below the map's own resolution
+    side = grid * math.ceil(n_cells / grid)  # never below the map's own resolution
     upsample = F.interpolate(torch.eye(n_cells, dtype=torch.float64)[None], side, mode="linear")[0]
     edges = torch.arange(side + 1, dtype=torch.float64) / side
     overlap = stops[:, None].minimum(edges[1:]) - starts[:, None].maximum(edges[:-1])
@@ -139,6 +150,4 @@ def _user_layout(regions: Any) -> Layout:
         for left, top, right, bottom in layer.tolist():
             if not (0 <= left < right <= 1 and 0 <= top < bottom <= 1):
                 raise ValueError(f"{expected}; got the box {(left, top, right, bottom)}.")
-    if sum(map(len, layers)) > MAX_REGIONS:
-        raise ValueError(f"regions holds more than {MAX_REGIONS} boxes; use fewer.")
     return Layout.from_layers([list(map(tuple, layer.tolist())) for layer in layers])

@@ -52,25 +52,22 @@ def load_backbone(
 
 
 def restore_backbone(state: dict[str, Any]) -> Backbone:
-    """Undo :meth:`Backbone.state`, offline and without trusting ``state``.
-
-    A missing key has the value that applied before the key existed.
-    """
-    name, arguments, weights = state["architecture"], state.get("arguments", {}), state["weights"]
+    """Undo :meth:`Backbone.state`, offline and without trusting ``state``."""
+    name, arguments, weights = state["architecture"], state["arguments"], state["weights"]
     if not is_built_in(name):
         raise ValueError(f"this version of timm has no {name!r}")
     if unsafe := unsafe_arguments(arguments):
         raise ValueError(f"a network is not built with the arguments {unsafe}")
-    preprocessing = Preprocessing(**{"managed_colours": False} | state["preprocessing"])
+    preprocessing = Preprocessing(**state["preprocessing"])
     size = _checked_size(preprocessing.image_size)
     family = Architecture(name.partition(".")[0], arguments)  # timm may retire a tag
-    origin = Architecture(name, arguments, state.get("hub_name"))
+    origin = Architecture(name, arguments, state["hub_name"])
     try:
         _check_shapes(family, size, weights)
         network = family.build(size)
         network.load_state_dict(weights)
-        reading = Reading(**state["reading"]) if "reading" in state else None
-        return Backbone(network, preprocessing, origin, reading or "plain")
+        reading = state["reading"]
+        return Backbone(network, preprocessing, origin, Reading(**reading) if reading else "plain")
     except Exception as error:  # timm checks few of its arguments
         raise ValueError(f"its backbone is no {family.name!r}: {gist(error)}") from error
 

@@ -1,4 +1,6 @@
+import json
 import pickle
+import shutil
 import warnings
 
 import numpy as np
@@ -103,6 +105,25 @@ def test_no_path_is_in_the_file_and_a_loaded_model_fits_again(photos, path, tmp_
     np.testing.assert_allclose(*(m.predict_proba(photos[0]) for m in (refitted, model)), atol=1e-4)
     with pytest.raises(ValueError, match="weights='path/to/file' again"):
         clone(refitted).fit(*photos)
+
+
+def test_a_backbone_from_a_folder_saves_without_the_folder(photos, path, tmp_path):
+    folder = tmp_path / "secret"
+    folder.mkdir()
+    safetensors.torch.save_file(
+        timm.create_model("test_resnet").state_dict(), folder / "model.safetensors"
+    )
+    (folder / "config.json").write_text(json.dumps({"architecture": "test_resnet"}))
+    extractor = tiny.regions(backbone=f"local-dir:{folder}", weights="pretrained")
+    model = make_pipeline(extractor, tiny.head("hiergat")).fit(*photos)
+    save(model, path)
+    shutil.rmtree(folder)
+
+    assert b"secret" not in path.read_bytes()
+    np.testing.assert_allclose(
+        *(m.predict_proba(photos[0]) for m in (load(path), model)), atol=1e-6
+    )
+    assert load(path).fit(*photos).score(*photos) > 0.9
 
 
 def test_a_model_fitted_in_float32_stays_so_on_other_hardware(photos, path, monkeypatch):

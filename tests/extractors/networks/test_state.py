@@ -47,18 +47,13 @@ def test_corrected_regions_alone_get_a_new_fingerprint_and_old_files_keep_theirs
     weights = counted(Architecture("pit_ti_224").build(64)).state_dict()
     torch.save(weights, tmp_path / "weights.pt")
     new = load_backbone("pit_ti_224", tmp_path / "weights.pt", 64, 0)
-    fields = {name: getattr(new.preprocessing, name) for name in ("mean", "std", "interpolation")}
-    preprocessing = fields | {"image_size": 64}
 
-    old = restore_backbone(
-        {"architecture": "pit_ti_224", "preprocessing": preprocessing, "weights": weights}
-    )
+    old = restore_backbone(new.state() | {"reading": None})  # as a format 1 file is migrated
 
     assert (
         fingerprints(old) == fingerprints(restore_backbone(old.state())) == RELEASED["pit_ti_224"]
     )
     assert old.map_shape == (1, 1) and not old.has_class_token
-    assert not old.preprocessing.managed_colours
     assert fingerprints(new)[0] == fingerprints(old)[0]
     assert fingerprints(new)[1] != fingerprints(old)[1]
     assert fingerprints(restore_backbone(new.state())) == fingerprints(new)
