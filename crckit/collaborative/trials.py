@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from crckit.base.copies import near_copy_limit
+from crckit.base.copies import in_like_units, measure, near_copies
 from crckit.base.labels import pick_evenly
 from crckit.collaborative.dictionary import Dictionary
 from crckit.collaborative.rules import class_scores
 from crckit.collaborative.solvers import Solver
 
-MAX_GROUP = 64
 _BANDWIDTH = 0.3  # of the margins' spread
 
 
@@ -57,42 +57,17 @@ def make_trials(dictionary: Dictionary, positions: Tensor, every_row: bool = Fal
 
     A row whose group is its whole class cannot be right, and is dropped unless ``every_row``.
     """
-    neighbours, group_sizes = _near_copies(dictionary, positions)
-    class_sizes = dictionary.sizes[dictionary.places]
-    usable = every_row | (group_sizes < class_sizes[dictionary.targets[positions]])
-    chosen = [usable & (group_sizes == size) for size in group_sizes[usable].unique()]
-    groups = [neighbours[rows, : group_sizes[rows][0]] for rows in chosen]
+    atoms, asked = in_like_units(dictionary.atoms), positions.cpu().numpy()
+    measures = measure(atoms, dictionary.targets, dictionary.scales)
+    targets = dictionary.targets.cpu().numpy()
+    copies, sizes = near_copies(atoms, targets, asked, measures)
+    usable = every_row | (sizes < np.bincount(targets)[targets[asked]])
+    groups = [
+        torch.as_tensor(copies[usable & (sizes == size), :size], device=positions.device)
+        for size in np.unique(sizes[usable])
+    ]
     positions = torch.cat([positions[:0], *(group[:, 0] for group in groups)])
-    targets = dictionary.targets[positions]
-    mass = dictionary.scales.double() ** 2 * class_sizes
-    weights = (mass / targets.bincount(minlength=dictionary.n_classes))[targets]
-    return Trials(positions, targets, weights / weights.sum(), groups)
-
-
-def _near_copies(dictionary: Dictionary, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Give each row's nearest classmates, itself first, and how many of them are near-copies."""
-    width = dictionary.atoms.shape[1]
-    scales = dictionary.scales[dictionary.classes]
-    blocks = dictionary.by_class(dictionary.atoms)
-    squared = torch.linalg.vector_norm(dictionary.atoms, dim=1).square()
-    totals = torch.cat([block.sum(1) for block in dictionary.by_class(squared)])
-    centres = torch.cat([block.sum(1).square().sum(1) / block.shape[1] for block in blocks])
-    freedom = max(1, len(squared) - dictionary.n_classes)
-    typical = 2 * float(((totals - centres) / scales**2).sum()) / freedom
-    limits = (near_copy_limit(typical, width) * scales**2).tolist()
-
-    neighbours = positions[:, None].repeat(1, MAX_GROUP)
-    sizes = torch.ones_like(positions)
-    starts = [*dictionary.starts.tolist(), len(squared)]
-    bounds = torch.searchsorted(positions, positions.new_tensor(starts)).tolist()
-    for k, atoms in enumerate(dictionary.each_class()):
-        for first in range(bounds[k], bounds[k + 1], 256):
-            rows = slice(first, min(first + 256, bounds[k + 1]))
-            own = positions[rows] - starts[k]
-            lengths = squared[starts[k] : starts[k + 1]]
-            distances = torch.addmm(lengths + lengths[own, None], atoms[own], atoms.T, alpha=-2)
-            sizes[rows] = (distances <= limits[k]).sum(1).clamp(1, MAX_GROUP)
-            if (most := int(sizes[rows].max())) > 1:
-                nearest = distances.scatter(1, own[:, None], -1).topk(most, largest=False).indices
-                neighbours[rows, :most] = starts[k] + nearest
-    return neighbours, sizes
+    own = dictionary.targets[positions]
+    mass = dictionary.scales.double() ** 2 * dictionary.sizes[dictionary.places]
+    weights = (mass / own.bincount(minlength=dictionary.n_classes))[own]
+    return Trials(positions, own, weights / weights.sum(), groups)
