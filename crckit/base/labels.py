@@ -1,15 +1,18 @@
 """Choosing and weighting rows by their class."""
 
+import reprlib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from sklearn.utils.validation import check_array, column_or_1d
+import pandas as pd
+from sklearn.utils.validation import column_or_1d
 
 from crckit.base.checks import check_number
 
+_KINDS = {"U": 1, "i": 2, "u": 2, "f": 2, "b": 3, "M": 4, "m": 5}  # only numbers may be mixed
 _IMAGINED_ROWS = 100  # "auto" counts each class as this much larger than it is
 _WEIGHTINGS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     "auto": lambda counts: 1 + _IMAGINED_ROWS / counts,
@@ -19,10 +22,44 @@ _WEIGHTINGS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def as_labels(y: Any) -> np.ndarray:
-    """Give a 1-D array. scikit-learn alone would turn pandas' nullable integers into floats."""
-    if hasattr(y, "to_numpy"):
-        y = y.to_numpy()
-    return column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
+    """Give a 1-D array of text or of whole numbers, or name the rows that are neither."""
+    is_list = isinstance(y, list | tuple)
+    if is_list or np.ma.is_masked(y):  # NumPy would turn NaN and 1 into "nan" and "1" beside text
+        y = np.array(y if is_list else y.tolist(), dtype=object)
+    y = np.asarray(y.to_numpy() if hasattr(y, "to_numpy") else y)
+    y = column_or_1d(y.astype(object) if y.dtype.kind in "TS" else y, warn=True)
+    if not len(y):
+        raise ValueError("y holds no labels.")
+    _refuse(y, pd.isna(y), "missing labels", "Label those rows, or drop them.")
+    if y.dtype == object:
+        y = _of_one_kind(y)
+    if y.dtype.kind == "f":
+        is_bad = np.isinf(y) | (y != y.round())
+        _refuse(y, is_bad, "continuous or infinite values", "Use whole numbers or text.")
+    return y.astype(str) if is_list and y.dtype == object else y
+
+
+def _of_one_kind(y: np.ndarray) -> np.ndarray:
+    """Keep an object array of text, and give any other its own dtype."""
+    if pd.api.types.infer_dtype(y) == "string":
+        return y
+    values = map(np.asarray, y)
+    kinds = np.array([0 if v.ndim else _KINDS.get(v.dtype.kind, 0) for v in values])
+    _refuse(y, kinds == 0, "values that cannot be labels", "Give each row one text or number.")
+    is_odd = kinds != np.bincount(kinds).argmax()
+    remedy = f"The others are like {reprlib.repr(y[is_odd.argmin()])}. Convert all to one type."
+    _refuse(y, is_odd, "labels of mixed types", remedy)
+    typed = np.array(y.tolist())
+    if typed.dtype.kind == "f":
+        is_rounded = np.isfinite(typed) & (abs(typed) >= 2**53)
+        _refuse(y, is_rounded, "numbers too large to keep apart", "Convert all to text.")
+    return typed
+
+
+def _refuse(y: np.ndarray, is_bad: np.ndarray, cause: str, remedy: str) -> None:
+    if len(rows := np.flatnonzero(is_bad)):
+        shown = ", ".join(f"row {row} is {reprlib.repr(y.item(row))}" for row in rows[:3])
+        raise ValueError(f"y has {cause} in {len(rows):,} of {len(y):,} rows: {shown}. {remedy}")
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from crckit.base.checks import check_count
 from crckit.base.labels import as_labels
@@ -39,7 +38,9 @@ class Evaluation:
         self.labels = as_labels(self.labels)
         if len(self.labels) != len(self.probabilities):
             raise ValueError(f"Got {len(self.probabilities)} images and {len(self.labels)} labels.")
-        self.targets = pd.Index(self.classes).get_indexer(self.labels)  # −1 if unknown
+        # Not through pandas, whose strings cannot hold a file name that is not UTF-8.
+        places = {name: place for place, name in enumerate(self.classes)}
+        self.targets = np.array([places.get(label, -1) for label in self.labels])
         self.predicted = self.classes[self.probabilities.argmax(1)]
         self.confidence = self.probabilities.max(1)
         self.is_right = self.probabilities.argmax(1) == self.targets
@@ -106,4 +107,5 @@ def evaluate(model: Any, images: Any, labels: Any) -> Evaluation:
 
 
 def mean_over_classes(values: np.ndarray, labels: np.ndarray) -> float:
-    return float(pd.Series(values).groupby(labels).mean().mean())
+    _, targets, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return float((np.bincount(targets, values) / counts).mean())
