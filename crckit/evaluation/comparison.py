@@ -10,11 +10,11 @@ import pandas as pd
 from scipy import special
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
-from sklearn.utils import _safe_indexing
+from sklearn.utils import _safe_indexing, check_consistent_length
 from sklearn.utils.parallel import Parallel, delayed
 
 from crckit.base.checks import check_count, check_option
-from crckit.base.folds import corrected_p_value, make_folds
+from crckit.base.folds import corrected_p_value, find_copies, make_folds
 from crckit.base.head import Head
 from crckit.base.labels import as_labels
 from crckit.base.pipelines import steps_of
@@ -51,7 +51,9 @@ def compare(
     extractor : extractor, registered name or "passthrough", default="regions"
         ``"passthrough"`` is for features, or for pipelines that bring their own extractors.
     cv : int, splitter or list of (train, test) rows, default=5
-        A number gives stratified folds that keep each group, and copies of a photo, together.
+        A number gives stratified folds that keep each group together, and each sample with its
+        near-copies, such as the frames of a burst. Other folds are used as they are, with a warning
+        if they part copies.
     groups : array-like or None, default=None
         Such as the individual or the outing that each photo shows.
     fine_tune : bool or None, default=None
@@ -69,7 +71,9 @@ def compare(
         ``top_5_accuracy``, ``log_loss``, ``fit_time`` and ``predict_time`` (seconds, without cached
         extraction), and ``accuracy_std``, ``fine_tuned`` and ``p_value``. That is Nadeau and
         Bengio's corrected paired t-test against the most accurate head, two-sided; the best has 1.
-        ``attrs["fold_accuracy"]`` holds each fold's accuracy.
+        ``near_copies``, also ``attrs["n_near_copies"]``, counts the samples that have a near-copy,
+        and ``attrs["near_copies"]`` lists each set's rows. ``attrs["fold_accuracy"]`` holds each
+        fold's accuracy.
     """
     if images is None or labels is None:
         raise TypeError(
@@ -86,7 +90,11 @@ def compare(
     parts = [part for model in models for part in model.get_params().values()]
     if any(isinstance(part, Extractor) for part in parts):
         images = as_images(images)
-    folds = make_folds(images, labels, groups, cv)
+    first_steps = [step for model in models for step in steps_of(model)[:1]]
+    reader = next((step for step in first_steps if isinstance(step, Extractor)), None)
+    check_consistent_length(images, labels, groups)
+    copies = find_copies(images, labels, reader, n_jobs)
+    folds = make_folds(images, labels, groups, 5 if cv is None else cv, copies)
     jobs = [
         delayed(_score)(clone(extractor), clone(head), images, labels, fold, top_k)
         for head in named.values()
@@ -98,7 +106,11 @@ def compare(
             records.append(record)
             bar.update()
     test_share = float(np.mean([len(test) / len(train) for train, test in folds]))
-    return _summary(pd.DataFrame(records), list(named), test_share)
+    table = _summary(pd.DataFrame(records), list(named), test_share)
+    copied = np.flatnonzero(np.bincount(copies)[copies] > 1)
+    table["near_copies"] = table.attrs["n_near_copies"] = len(copied)
+    table.attrs["near_copies"] = pd.Series(copied).groupby(copies[copied]).agg(list).tolist()
+    return table
 
 
 def _named_heads(heads: Any, fine_tune: bool | None) -> dict[Any, Any]:
