@@ -75,7 +75,7 @@ def _describe(X: Any, extractor: Any) -> tuple[list[str], Tensor, Tensor | None]
 def _thumbnail(pixels: Tensor) -> Tensor:
     """Grey values with nearly all of the exposure taken out, or dull photos would look alike."""
     grey = F.adaptive_avg_pool2d(pixels.float().mean(2)[None], _THUMBNAIL_SIDE).flatten()
-    return (grey - 0.9 * grey.mean()) / (grey.std() + 4)  # plain pictures keep their brightness
+    return (grey - 0.9 * grey.mean()) / (grey.std() + 50)  # plain pictures still differ
 
 
 def _copied_rows(X: Any, targets: np.ndarray) -> np.ndarray:
