@@ -83,21 +83,16 @@ def layers_to_exempt(network: nn.Module, form: Callable[[], Any]) -> set[str]:
     expected = form()
     saved = {name: values.clone() for name, values in network.named_buffers()}
     saved = {name: saved[name] for name in saved.keys() & network.state_dict().keys()}
-    found: set[str] = set()
-
-    def search(suspects: list[str]) -> None:
+    found, pending = set(), [names]
+    while pending:  # by halves
+        suspects = pending.pop()
         set_training(network, set(names) - set(suspects))
         is_same = form() == expected
         for name, values in saved.items():
             is_same &= torch.equal(network.get_buffer(name), values)
             network.get_buffer(name).copy_(values)
-        if is_same:
-            return
-        if len(suspects) == 1:
-            found.update(suspects)
-        else:
-            search(suspects[: len(suspects) // 2])
-            search(suspects[len(suspects) // 2 :])
-
-    search(names)
+        if not is_same and (half := len(suspects) // 2):
+            pending += [suspects[:half], suspects[half:]]
+        elif not is_same:
+            found.add(suspects[0])
     return found
