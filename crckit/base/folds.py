@@ -24,6 +24,7 @@ from extractors.features.lazy_array import ImageFeatures
 from extractors.reading.decoding import decode_all
 from extractors.reading.images import ImageSource, digest
 from extractors.runtime.repeatable import single_threaded
+from extractors.runtime.settings import standard_torch
 
 type Folds = list[tuple[np.ndarray, np.ndarray]]
 
@@ -33,6 +34,7 @@ _FEATURE_GAP = 0.25  # stricter than usual, since thumbnails find the copies tha
 _LEAST_FEATURES = 192  # fewer do not tell look-alike photos from copies
 
 
+@standard_torch()
 def find_copies(X: Any, labels: np.ndarray, extractor: Any, n_jobs: int | None) -> np.ndarray:
     """Number the photos or rows of ``X`` as :func:`copy_groups` does, across classes.
 
@@ -56,6 +58,7 @@ def find_copies(X: Any, labels: np.ndarray, extractor: Any, n_jobs: int | None) 
     return merge_groups(*found)
 
 
+@standard_torch()
 def _describe(X: Any, extractor: Any) -> tuple[list[str], Tensor, Tensor | None]:
     """Give each photo's digest, its thumbnail, and its vector if there is an extractor."""
     if extractor is not None:
@@ -79,6 +82,8 @@ def _thumbnail(pixels: Tensor) -> Tensor:
 
 
 def _copied_rows(X: Any, targets: np.ndarray) -> np.ndarray:
+    if isinstance(X, pd.DataFrame):
+        X = X.select_dtypes(["number", "bool"]).astype(float)
     try:
         X = check_array(X, dtype=(np.float64, np.float32), ensure_all_finite=False, allow_nd=True)
     except TypeError, ValueError:  # sparse, or not numbers

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from extractors.runtime.repeatable import seeded
 
@@ -18,8 +19,10 @@ def fits(build: Callable[[], nn.Module], weights: dict[str, Tensor]) -> bool:
             if "meta" not in str(error).lower():
                 raise
             module = build()  # a plug-in's constructor may read its tensors' values
-    expected = {name: values.shape for name, values in module.state_dict().items()}
-    return expected == {name: values.shape for name, values in weights.items()}
+    expected = module.state_dict(keep_vars=True)
+    return expected.keys() == weights.keys() and all(
+        is_lazy(values) or values.shape == weights[name].shape for name, values in expected.items()
+    )
 
 
 def restore_module[M: nn.Module](build: Callable[[], M], weights: dict[str, Tensor]) -> M:

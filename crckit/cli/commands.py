@@ -2,12 +2,14 @@
 
 import functools
 import os
+import tempfile
 import time
 import warnings
 from pathlib import Path
 from typing import Any
 
 import click
+lazy import joblib
 lazy from sklearn.pipeline import make_pipeline
 
 import crckit
@@ -75,8 +77,18 @@ def fit(folder: Path, output: Path, head: str, table: dict[str, Any], **settings
     note(f"Fitting {head} to {len(images)} images of {len(set(labels))} classes.")
     start = time.perf_counter()
     with keeping_checkpoints():
-        crckit.save(model.fit(images, labels), output)
+        _save_or_rescue(model.fit(images, labels), output)
     note(f"Wrote {output} after {time.perf_counter() - start:.0f} s.")
+
+
+def _save_or_rescue(model: Any, output: Path) -> None:
+    try:
+        crckit.save(model, output)
+    except (AttributeError, TypeError) as error:  # a plug-in's state shows only after its fit
+        descriptor, name = tempfile.mkstemp(".joblib", f"{output.stem}-", output.parent)
+        with os.fdopen(descriptor, "wb") as file:
+            joblib.dump(model, file)
+        raise TypeError(f"{error} The fit is kept in {name}.") from error
 
 
 @main.command()

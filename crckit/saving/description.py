@@ -5,15 +5,23 @@ and ``name`` in the registry, its ``parameters``, the ``state`` that it declares
 that a plug-in holds without declaring them, and the ``output`` that ``set_output`` asked for.
 """
 
+import json
+from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from crckit.base.head import Head
 from crckit.base.registry import OURS, create, name_of
-from crckit.saving.values import refusal
+from crckit.saving.values import encode, refusal
+from extractors.networks.backbone import Backbone
 from extractors.transformers import Extractor
+
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
 def describe(model: Any, with_state: bool = True) -> Any:
@@ -50,11 +58,10 @@ def rebuild(description: Any) -> Any:
             [(name, rebuild(step)) for name, step in description["steps"]], **parameters
         )
     estimator = create(description["group"], description["name"]).set_params(**parameters)
-    if taken := [name for name in description["attributes"] if hasattr(type(estimator), name)]:
-        raise ValueError(f"{taken} are not fitted attributes")
-    vars(estimator).update(description["attributes"])
     if description["state"] is not None:
         estimator.set_state(description["state"])
+    for path, value in description["attributes"].items():
+        _set_attribute(estimator, path, value)
     if description["output"]:
         estimator.set_output(transform=description["output"])
     return estimator
@@ -69,8 +76,41 @@ def _portable(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def _undeclared(estimator: Any, state: Any) -> dict[str, Any]:
-    """Give the attributes that ``state`` would not bring back."""
+    """Give the attributes, its modules' too, that ``state`` would not bring back as they are."""
     twin = clone(estimator)
     if state is not None:
         twin.set_state(state)
-    return {name: value for name, value in vars(estimator).items() if name not in vars(twin)}
+    return dict(_differences(estimator, twin))
+
+
+def _differences(fitted: Any, twin: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    rebuilt = _attributes(twin)
+    for name, value in _attributes(fitted).items():
+        if isinstance(rebuilt.get(name), LazyModuleMixin):  # its first batch completes it
+            continue
+        if name not in rebuilt or _summary(value) != _summary(rebuilt[name]):
+            yield prefix + name, value
+        elif isinstance(value, nn.Module) and not isinstance(value, Backbone):
+            yield from _differences(value, rebuilt[name], f"{prefix}{name}.")
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    if not isinstance(owner, nn.Module):
+        return vars(owner)
+    own = {name: value for name, value in vars(owner).items() if name not in _MODULE_FIELDS}
+    return own | dict(owner.named_children()) | dict(owner.named_buffers(recurse=False))
+
+
+def _summary(value: Any) -> Any:
+    try:
+        return json.dumps(encode(value, {}))
+    except TypeError:
+        return type(value)
+
+
+def _set_attribute(estimator: Any, path: str, value: Any) -> None:
+    *places, name = path.split(".")
+    owner = reduce(lambda parent, place: _attributes(parent)[place], places, estimator)
+    if callable(default := getattr(type(owner), name, None)) or isinstance(default, property):
+        raise ValueError(f"{path!r} is not a fitted attribute")
+    setattr(owner, name, value)

@@ -65,7 +65,7 @@ def encode(
 def _run_side_by_side(
     network: Backbone, batches: Iterable[Batch], runtime: Runtime
 ) -> Iterator[tuple[int, Encoding]]:
-    n_workers = torch.get_num_threads() if runtime.device.type == "cpu" else 2  # 2 hide transfers
+    n_workers = torch.get_num_threads() if runtime.device.type == "cpu" else 1
     running: deque[Future] = deque()
     with workers(n_workers) as pool:
         for batch in batches:

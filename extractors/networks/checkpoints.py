@@ -3,8 +3,9 @@
 import argparse
 import pickle
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
+from datetime import date, datetime, timedelta
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any
@@ -22,9 +23,10 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # of torch.compile and
 _DATA: list[Any] = [
     argparse.Namespace,
     SimpleNamespace,
+    *(defaultdict, deque, dict, float, int, list, range, date, datetime, timedelta),
     np.ndarray,
     np.dtype,
-    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdUO"},
     *(
         (rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}")  # type: ignore[union-attr]
         for rebuild in (np.float64().__reduce__()[0], np.empty(0).__reduce__()[0])

@@ -59,11 +59,19 @@ class Pictures:
                 for name in by_first_part[first]:
                     if files := self._at(folder, name):
                         holdings[folder][name] = files
-        named = [f for f in holdings if split and split_of(str(f.relative_to(self.root))) == split]
-        folders = named or list(holdings)
-        complete = [folder for folder in folders if len(holdings[folder]) == len(names)]
+        splits = {folder: split_of(str(folder.relative_to(self.root))) for folder in holdings}
+        named = [folder for folder in holdings if split and splits[folder] == split]
+        # Validation photos often lie among the training ones, but test photos are numbered anew.
+        folders = named or [
+            folder
+            for folder, own in splits.items()
+            if not (split and own and "test" in (split, own))
+        ]
+        # A folder that holds most of the names is a rival: it may be the right one, a file short.
+        likely = [folder for folder in folders if 2 * len(holdings[folder]) > len(names)]
+        is_covered = any(len(holdings[folder]) == len(names) for folder in likely)
         found: dict[str, dict[Path, list[Path]]] = defaultdict(dict)
-        for folder in complete or folders:
+        for folder in likely if is_covered else folders:
             for name, files in holdings[folder].items():
                 found[name][folder] = files
         return found

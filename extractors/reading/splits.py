@@ -25,11 +25,16 @@ def is_split(name: str) -> bool:
 
 
 def splits_among(names: Iterable[str]) -> list[str]:
-    """Find folder names that differ only in their split: a lone "train" may be the vehicle."""
+    """Find the folder names that are splits: a lone "train" may be the vehicle."""
+    names = list(names)
+    mentions = list(filter(split_of, names))
     by_pattern = defaultdict(list)
-    for name in filter(split_of, names):
+    for name in mentions:
         by_pattern[_pattern(name)].append(name)
-    return next((group for group in by_pattern.values() if len(set(map(split_of, group))) > 1), [])
+    groups = list(by_pattern.values())
+    if mentions == names or any(is_split(name) and split_of(name) != "train" for name in mentions):
+        groups.append(mentions)
+    return next((group for group in groups if len(set(map(split_of, group))) > 1), [])
 
 
 def _words(name: str) -> str:

@@ -1,7 +1,7 @@
 """Shield crckit's arithmetic from the global torch settings of the program that calls it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -9,11 +9,7 @@ import torch
 
 @contextmanager
 def standard_torch() -> Iterator[None]:
-    """Make float32 tensors on the CPU, with gradients, no autocast, and exact float32 products.
-
-    cuDNN's default, TF32, has 10-bit fractions that would part a GPU from a CPU.
-    """
-    backends: Any = torch.backends
+    """Make float32 tensors on the CPU, with gradients, no autocast, and exact float32 products."""
     with ExitStack() as undo:
         if (dtype := torch.get_default_dtype()) != torch.float32:
             undo.callback(torch.set_default_dtype, dtype)
@@ -24,9 +20,34 @@ def standard_torch() -> Iterator[None]:
         undo.enter_context(torch.enable_grad())
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             undo.enter_context(torch.autocast(kind, enabled=False))
-        cpu = backends.mkldnn
-        for operation in (backends.cuda.matmul, backends.cudnn.conv, cpu.matmul, cpu.conv):
-            if (precision := operation.fp32_precision) in ("tf32", "bf16"):
-                undo.callback(setattr, operation, "fp32_precision", precision)
-                operation.fp32_precision = "ieee"
+        _turn_off_tf32(undo)
         yield
+
+
+def _turn_off_tf32(undo: ExitStack) -> None:
+    """It is cuDNN's default, and its 10-bit fractions would part a GPU from a CPU.
+
+    torch has an older and a newer interface to it, and refuses to read the older while they
+    disagree. So the older, which sets both, goes first.
+    """
+    backends: Any = torch.backends
+    cudnn, cpu = backends.cudnn, backends.mkldnn
+    operations = backends.cuda.matmul, cudnn.conv, cudnn.rnn, cpu.matmul, cpu.conv
+    for operation in operations:
+        undo.callback(_set_precision, operation, operation.fp32_precision)
+    with suppress(RuntimeError):
+        if cudnn.allow_tf32:
+            undo.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+    with suppress(RuntimeError):
+        if (level := torch.get_float32_matmul_precision()) != "highest":
+            undo.callback(torch.set_float32_matmul_precision, level)
+            torch.set_float32_matmul_precision("highest")
+    for operation in operations:
+        if operation.fp32_precision != "none":
+            _set_precision(operation, "ieee")
+
+
+def _set_precision(operation: Any, precision: str) -> None:
+    if operation.fp32_precision != precision:  # or it would stop following its parent's setting
+        operation.fp32_precision = precision

@@ -1,9 +1,11 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, log_loss, top_k_accuracy_score
@@ -13,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
+import crckit
 from crckit import CRCClassifier, compare, evaluate
 from crckit.base.folds import corrected_p_value
 from crckit.evaluation.scores import Evaluation
@@ -134,3 +137,15 @@ def test_balanced_accuracy_shows_a_head_that_ignores_a_small_class():
     row = compare([DummyClassifier()], X, y, extractor="passthrough", cv=2).iloc[0]
 
     assert (row["accuracy"], row["balanced_accuracy"]) == pytest.approx((0.9, 0.5))
+
+
+def test_a_text_column_does_not_hide_a_tables_copies():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(40, 12)).repeat(3, 0)).rename(columns=str)
+    numbers = make_column_transformer(("passthrough", list(table)))
+
+    result = crckit.compare(
+        ["crc"], table.assign(site="north"), (np.arange(40) % 2).repeat(3), extractor=numbers
+    )
+
+    assert result["near_copies"].item() == 120 and result["accuracy"].item() < 0.75

@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -13,9 +14,12 @@ from tests import tiny
 
 SOURCE = """
 import torch
-from crckit import Head
+from crckit import Head, TrainableHead
 
 class NearestMean(Head):
+    def __init__(self):
+        self._spread = 1.0
+
     def learn(self, features, targets, device):
         rows = features.view("whole")
         self.means_ = torch.stack([rows[targets == k].mean(0) for k in range(targets.max() + 1)])
@@ -23,12 +27,36 @@ class NearestMean(Head):
 
     def logits(self, features):
         return -torch.cdist(features, self.means_.to(features)) / self._spread
+
+class Centred(torch.nn.Sequential):
+    def __init__(self, n_classes):
+        super().__init__(torch.nn.LazyLinear(n_classes))
+        self.register_buffer("gain", torch.ones(()), persistent=False)
+        self.centre = 0
+
+    def forward(self, rows):
+        return super().forward((rows - self.centre) * self.gain)
+
+class CentredHead(TrainableHead):
+    def build_module(self, shape, n_classes):
+        return Centred(n_classes)
+
+    def initialize(self, module, features, targets, weights):
+        module.centre, module.gain = float(features.mean()), 1 / features.std()
+        module(features)
+
+class Unsaveable(NearestMean):
+    def learn(self, features, targets, device):
+        super().learn(features, targets, device)
+        self.layer_ = torch.nn.Identity()
 """
 ENTRY_POINTS = """
 [crckit.heads]
 broken = no_such_module:Head
 max-pool = max_pool_head:MaxPoolClassifier
 nearest = nearest_mean:NearestMean
+centred = nearest_mean:CentredHead
+unsaveable = nearest_mean:Unsaveable
 [crckit.extractors]
 quarters = max_pool_head:quarters
 """
@@ -46,7 +74,7 @@ def installed(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["max-pool", "nearest"])
+@pytest.mark.parametrize("name", ["max-pool", "nearest", "centred"])
 def test_a_plug_in_saves_and_loads_without_declaring_a_state(installed, photos, name):
     extractor = create("extractors", "quarters").set_params(**tiny.BACKBONE)
     model = make_pipeline(extractor, tiny.head(name)).fit(*photos)
@@ -68,6 +96,25 @@ def test_the_command_fits_and_runs_a_plug_in(installed, photo_folder, name):
         assert result.exit_code == 0, result.output
 
     assert len(result.stdout.splitlines()) == 1 + 10
+
+
+def test_the_command_keeps_a_fit_that_save_refuses(installed, photos, photo_folder):
+    options = [
+        "--head",
+        "unsaveable",
+        "--backbone",
+        "test_resnet",
+        "--weights",
+        "none",
+        "--image-size",
+        "64",
+    ]
+
+    result = CliRunner().invoke(main, ["fit", str(photo_folder), "-o", f"{installed}/m", *options])
+
+    (kept,) = installed.glob("m-*.joblib")
+    assert result.exit_code == 1 and kept.name in result.stderr
+    assert joblib.load(kept).score(*photos) > 0.9
 
 
 def test_a_missing_plug_in_is_named(installed):

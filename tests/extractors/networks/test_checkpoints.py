@@ -1,4 +1,5 @@
 import argparse
+import datetime
 import json
 from pathlib import Path
 
@@ -42,6 +43,7 @@ EXTRAS = {
     "model": "test_resnet",
     "score": np.float64(0.9),
     "history": np.arange(3),
+    "notes": [datetime.datetime(2020, 1, 1), range(3), np.array(["a"], dtype=object)],
     "args": argparse.Namespace(output=Path("runs")),
     "optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}},
 }

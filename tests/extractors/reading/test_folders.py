@@ -65,6 +65,8 @@ def test_an_empty_class_is_reported(tmp_path):
         ("TrainingData", "Test set (v2)"),
         ("train", "public_test"),
         ("train", "unlabeled"),
+        ("TRAIN", "TEST_SIMPLE"),
+        ("asl_alphabet_train", "test", "extras"),
     ],
 )
 def test_splits_are_not_classes(tmp_path, splits):

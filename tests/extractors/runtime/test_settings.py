@@ -1,4 +1,5 @@
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -49,10 +50,28 @@ def test_a_programs_own_settings_change_nothing(photos, tmp_path, name, setting)
     np.testing.assert_allclose(found, probabilities(), atol=1e-6)
 
 
+@pytest.mark.parametrize("setting", ["float64", "device"])
+def test_compare_under_a_programs_own_settings(photos, setting):
+    with SETTINGS[setting]():
+        table = crckit.compare(["crc"], *photos, extractor=tiny.whole(), cv=2)
+    assert table["accuracy"].item() > 0.9
+
+
+def test_tf32_that_was_asked_for_in_the_newer_way_is_off_too():
+    matmul = torch.backends.cuda.matmul
+    read, write = (
+        partial(getattr, matmul, "fp32_precision"),
+        partial(setattr, matmul, "fp32_precision"),
+    )
+    with changed(read, write, "tf32"), standard_torch():
+        assert read() == "ieee"
+
+
 def test_tf32_is_off_inside_and_as_it_was_afterwards():
     operations = torch.backends.cuda.matmul, torch.backends.cudnn.conv
     with SETTINGS["fast products"]():
         with standard_torch():
-            assert [operation.fp32_precision for operation in operations] == ["ieee"] * 2
+            assert {operation.fp32_precision for operation in operations} <= {"ieee", "none"}
+            assert not (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
         assert [operation.fp32_precision for operation in operations] == ["tf32"] * 2
         assert torch.backends.cudnn.allow_tf32
