@@ -19,7 +19,11 @@ RULES = ("residual", "regularized")
 class RidgeCodedHead(CollaborativeHead):
     """CRC's parameters, which PCRC shares."""
 
-    published = CollaborativeHead.published | {"alpha": 1e-3, "rule": "regularized"}
+    published = CollaborativeHead.published | {
+        "alpha": 1e-3,
+        "rule": "regularized",
+        "kernel": "linear",
+    }
 
     rule: str = parameter(
         '"auto", "residual" or "regularized"',

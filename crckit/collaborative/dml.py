@@ -6,6 +6,7 @@ Each is made of three parts: a backbone that is tuned against a :class:`FeatureB
 
 import copy
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,21 +19,25 @@ from crckit.base.copies import hold_out_with_copies
 from crckit.base.head import Head
 from crckit.base.inputs import Features
 from crckit.collaborative.bank import BankObjective, FeatureBank
-from crckit.collaborative.coder import Coder
 from crckit.collaborative.crc import CRCClassifier
-from crckit.collaborative.dictionary import unit_rows, working_dtype
+from crckit.collaborative.dictionary import unit_rows
+from crckit.collaborative.discriminant import discriminant
 from crckit.collaborative.head import CollaborativeHead
-from crckit.collaborative.layer import CollaborativeLayer
 from crckit.collaborative.metric import Metric, settle
 from crckit.collaborative.procrc import ProCRCClassifier
-from crckit.collaborative.selection import Outcome, Plan, fit_coders, gain_over
+from crckit.collaborative.selection import fit_coders
+from crckit.collaborative.whitening import MetricSearch, cross_fitted_classes
 from crckit.training.head import TrainableHead
 from crckit.training.tuning import will_fine_tune
 from extractors.features.lazy_array import ImageFeatures
+from extractors.runtime.devices import resolve_device
 from extractors.runtime.parameters import estimator, parameter, same_as
+from extractors.runtime.settings import standard_torch
 from extractors.transformers import draw_seed
 
-SHARES = (0.5, 1.0)
+SHARES = {"discriminant": (1.0, 0.0), "residual": (0.0, 0.5, 1.0)}  # the first is preferred
+MAX_KERNEL_ROWS = 10_000
+_KERNEL_ALPHAS = (0.032, 0.1, 0.32)  # each costs an N×N solve
 TUNING_SHARE = 0.5
 _FROZEN_HELD_FRACTION = 0.3  # these rows still serve as atoms, so holding many costs little
 _ROWS_TO_CHOOSE_ALPHA = 500  # with fewer held out, the frozen features' choice is the surer
@@ -44,24 +49,24 @@ _PLAIN_INPUT = {"extractor_fingerprint": None, "feature_names": None}  # as the 
 class MetricLearningHead(TrainableHead):
     """A collaborative head under a learned Mahalanobis metric Σ, which can fine-tune through it.
 
-    It is its base method on rows whitened by ``Σ^(−metric_share_ / 2)``. When it fine-tunes,
-    about ``validation_fraction`` of the images never train the backbone, and choose the share, the
-    temperature and ``alpha_``. With fewer than 500 of them, share 0 keeps the frozen features'
-    ``alpha_``. The final dictionary holds every image, from the final backbone. Its default
-    learning rate is above the other heads', since a leave-one-out loss overfits less.
+    It is its base method on rows whitened by ``Σ^(−metric_share_ / 2)``. Held-out rows, which have
+    shaped neither Σ nor the backbone, choose the share, the temperature and ``alpha_``: 30% when
+    it is frozen, and about ``validation_fraction`` when it fine-tunes. The final dictionary holds
+    every image. The default learning rate is above the other heads', since a leave-one-out loss
+    overfits less.
 
     Attributes
     ----------
     classifier_ : CollaborativeHead
         The base method, fitted to the whitened rows.
     alpha_, rule_, fit_intercept_, loo_score_
-        The base method's.
+        The base method's; under a metric, ``loo_score_`` is that of the held-out rows.
     metric_ : ndarray of shape (n_features, n_features)
         Σ, for rows of unit length.
     metric_share_ : float
     n_iter_ : int
     objective_history_ : list of float
-        J after each update of Σ.
+        J after each update of the residual metric; empty for the discriminant one.
     validation_score_ : float
         After fine-tuning, accuracy on the held-out images. It replaces ``loo_score_``, which would
         be far too high on images that trained the backbone.
@@ -71,23 +76,32 @@ class MetricLearningHead(TrainableHead):
     starts_on_device = True
 
     alpha: float | str = same_as(CollaborativeHead, "alpha")
-    class_weight: Any = same_as(CollaborativeHead, "class_weight")
     fit_intercept: bool | str = same_as(CollaborativeHead, "fit_intercept")
     learning_rate: float = same_as(TrainableHead, "learning_rate", default=1.5e-3)
-    metric_penalty: float = parameter(
-        "float",
-        "The weight of ‖Σ‖². It sets Σ's scale, and so how strong λ is while Σ settles.",
-        default=1.0,
+    metric: str = parameter(
+        '"discriminant" or "residual"',
+        "What Σ is learned from: the scatters within and between the classes, or as in the paper "
+        "the residuals, which hold no labels.",
+        default="discriminant",
     )
     metric_share: float | str = parameter(
         'float or "auto"',
-        'From 0, the base method exactly, to 1, the paper\'s. "auto" takes 0.5 or 1 if it beats 0 '
-        "by two standard errors on rows whose residuals did not shape Σ.",
+        'From 0, the base method exactly, to 1, the whole metric. "auto" starts from 1 for the '
+        "discriminant metric and from 0 for the residual one, and changes if held-out rows prefer "
+        "another share by two standard errors.",
         default="auto",
     )
-    max_iter: int = parameter("int", "The most updates of Σ.", default=20)
+    metric_penalty: float = parameter(
+        "float",
+        "For the residual metric, the weight of ‖Σ‖². It sets Σ's scale, and so how strong λ is "
+        "while Σ settles.",
+        default=1.0,
+    )
+    max_iter: int = parameter("int", "The most updates of the residual metric.", default=20)
     tol: float = parameter(
-        "float", "Σ has settled when it changes by less than this share of its norm.", default=0.01
+        "float",
+        "The residual metric has settled when it changes by less than this share of its norm.",
+        default=0.01,
     )
     loss: str = parameter(
         '"discriminative" or "reconstruction"',
@@ -99,7 +113,11 @@ class MetricLearningHead(TrainableHead):
     @classmethod
     def paper(cls, **parameters: Any) -> Self:
         """The published base method, under the whole metric, tuned on J."""
-        published: dict[str, Any] = {"metric_share": 1.0, "loss": "reconstruction"}
+        published: dict[str, Any] = {
+            "metric": "residual",
+            "metric_share": 1.0,
+            "loss": "reconstruction",
+        }
         return cls(**(cls.base_method.published | published | parameters))
 
     @property
@@ -115,6 +133,7 @@ class MetricLearningHead(TrainableHead):
         check_number("metric_penalty", self.metric_penalty)
         check_number("tol", self.tol, zero=True)
         check_count("max_iter", self.max_iter)
+        check_option("metric", self.metric, *SHARES)
         check_option("loss", self.loss, "discriminative", "reconstruction")
         check_number("metric_share", self.metric_share, zero=True, also=("auto",))
         if self.metric_share != "auto" and float(self.metric_share) > 1:
@@ -123,35 +142,31 @@ class MetricLearningHead(TrainableHead):
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
         self.fine_tuned_ = will_fine_tune(self, features)
         self.backbone_, self.history_ = None, []
-        self.classifier_ = self._new_classifier()
+        self.classifier_ = self._new_classifier(len(targets))
         Head.set_state(self.classifier_, Head.get_state(self) | _PLAIN_INPUT)
-        plan = plain_plan = self.classifier_.plan(targets)
-        held = np.arange(0)
+        plan, held = self.classifier_.plan(targets), np.arange(0)
+        is_labelled = self.metric == "discriminant"
+        shares = SHARES[self.metric] if self.metric_share == "auto" else (float(self.metric_share),)
+        if plan.kernel_gamma != 0 and shares[0]:
+            plan = replace(plan, alphas=_KERNEL_ALPHAS)
         if self.fine_tuned_ and isinstance(features, ImageFeatures):
             features = features.decoded()
             bank, held = self._train(features, targets, device, hold_out=True)
             if len(held) < _ROWS_TO_CHOOSE_ALPHA and plan.kernel_gamma == 0:
-                plain_plan = replace(plan, alpha=bank.layer.alpha, rules=(bank.layer.rule,))
+                plan = replace(plan, alpha=bank.layer.alpha, rules=(bank.layer.rule,))
             assert self.backbone_ is not None
             features = features.with_backbone(self.backbone_)
         rows = features.view("whole")
-        if not self.fine_tuned_ and self.metric_share == "auto":
+        if not self.fine_tuned_ and (is_labelled or shares[1:]):
             seed = draw_seed(self.random_state)
             _, held = hold_out_with_copies(rows, targets, _FROZEN_HELD_FRACTION, seed)
-        honest = torch.as_tensor(held) if len(held) else None
-
-        def fit_metric(plain_plan: Plan, plan: Plan) -> tuple[Outcome, bool]:
-            plain = fit_coders(
-                rows, targets, plain_plan, device, honest if self.fine_tuned_ else None
-            )
-            best = self._fit_metric(plain, rows, targets, plan, device, honest)
-            return best, best.coders[0].alpha == plain.coders[0].alpha
-
-        best, is_settled = fit_metric(plain_plan, plan)
-        if not (is_settled or self.fine_tuned_):  # so that alpha=alpha_ gives this model again
-            plan = replace(plan, alpha=best.coders[0].alpha)
-            best, _ = fit_metric(plan, plan)
-        self.classifier_.keep(best)
+        learn = partial(self._learn_metric, most=self.max_iter)
+        search = MetricSearch(rows, targets, held, self.fine_tuned_, device, learn)
+        choice = search.choose(plan, shares)
+        choice = search.with_every_label(plan, choice) if is_labelled else choice
+        self.sigma_, self.objective_history_, self.metric_share_, outcome = choice
+        self.metric_kind_ = self.metric
+        self.classifier_.keep(outcome)
         self._show_results()
 
     def logits(self, features: Tensor) -> Tensor:
@@ -173,6 +188,7 @@ class MetricLearningHead(TrainableHead):
         check_is_fitted(self)
         return self.classifier_.training_labels()
 
+    @standard_torch()
     def loo_predict(self) -> np.ndarray:
         """Predict each training row from all the others, if the backbone was frozen."""
         check_is_fitted(self)
@@ -181,19 +197,26 @@ class MetricLearningHead(TrainableHead):
                 "The backbone has learned the training labels, wrong ones too, so leave-one-out "
                 "cannot check them. Use fine_tune=False."
             )
-        return copy.copy(self.classifier_).set_params(device=self.device).loo_predict()
+        base, share = self.classifier_, self.metric_share_
+        if not (share and self.metric_kind_ == "discriminant"):
+            return copy.copy(base).set_params(device=self.device).loo_predict()
+        best = cross_fitted_classes(
+            base.coders_[0], self.sigma_, share, resolve_device(self.device)
+        )
+        return self.classes_[best.numpy()[base.atom_rows_.argsort()]]
 
     def get_state(self) -> dict[str, Any]:
         own = super().get_state()
-        metric = {"metric": asdict(self.sigma_), "metric_share": self.metric_share_}
-        return self.classifier_.get_state() | own | metric | {"costs": self.objective_history_}
+        own |= {"metric": asdict(self.sigma_), "metric_kind": self.metric_kind_}
+        own |= {"metric_share": self.metric_share_, "costs": self.objective_history_}
+        return self.classifier_.get_state() | own
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         self.classifier_ = self._new_classifier()
         self.classifier_.set_state(state | _PLAIN_INPUT)
         self.sigma_, self.metric_share_ = Metric(**state["metric"]), state["metric_share"]
-        self.objective_history_: list[float] = state["costs"]
+        self.metric_kind_, self.objective_history_ = state["metric_kind"], state["costs"]
         self._show_results()
 
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> FeatureBank:
@@ -211,62 +234,32 @@ class MetricLearningHead(TrainableHead):
         )
 
     def objective(self, module: FeatureBank) -> BankObjective:
+        learn = partial(self._learn_metric, most=min(self.max_iter, _TUNING_ITERATIONS))
+
         def settle_bank(rows: Tensor, targets: Tensor) -> Metric:
-            everyone = torch.ones_like(targets, dtype=torch.bool)
-            max_iter = min(self.max_iter, _TUNING_ITERATIONS)
-            return self._settle(rows, targets, everyone, module.layer, max_iter)[0]
+            everyone, layer = torch.ones_like(targets, dtype=torch.bool), module.layer
+            return learn(rows, targets, everyone, layer.alpha, layer.gamma)[0]
 
         share = TUNING_SHARE if self.metric_share == "auto" else float(self.metric_share)
         return BankObjective(module, self.label_smoothing, self.loss, settle_bank, share)
 
-    def _new_classifier(self) -> CollaborativeHead:
-        classifier = self.base_method()
-        names = classifier.get_params().keys() - {"device"}
-        return classifier.set_params(**{name: getattr(self, name) for name in names})
+    def _new_classifier(self, n_rows: int = 0) -> CollaborativeHead:
+        names = self.base_method().get_params().keys() - {"device"}
+        parameters = {name: getattr(self, name) for name in names}
+        if parameters.get("kernel") == "auto":
+            parameters["kernel"] = "rbf" if n_rows <= MAX_KERNEL_ROWS else "linear"
+        return self.base_method(**parameters)
 
-    def _fit_metric(
-        self,
-        plain: Outcome,
-        rows: Tensor,
-        targets: np.ndarray,
-        plan: Plan,
-        device: torch.device,
-        held: Tensor | None,
-    ) -> Outcome:
-        """Settle Σ, and give the ``plain`` outcome unless a share of Σ surely beats it."""
-        coder = plain.coders[0]
-        is_query = torch.ones(len(rows), dtype=torch.bool, device=device)
-        if held is not None:
-            is_query[held] = False
-        unit = unit_rows(rows, working_dtype(*rows.shape)).to(device)
-        labels = torch.as_tensor(targets, device=device)
-        self.sigma_, self.objective_history_ = self._settle(
-            unit, labels, is_query, coder, self.max_iter
-        )
-        plan = replace(plan, fit_intercept=bool(coder.intercept))
-        is_fixed = self.metric_share != "auto"
-        best, self.metric_share_, most = plain, 0.0, 0.0
-        for share in filter(None, [float(self.metric_share)]) if is_fixed else SHARES:
-            outcome = fit_coders(self._whitened(rows, share), targets, plan, device, held)
-            gain = np.inf if is_fixed else gain_over(coder, outcome, device)
-            if gain > most:
-                best, self.metric_share_, most = outcome, share, gain
-        return best
-
-    def _settle(
-        self,
-        rows: Tensor,
-        targets: Tensor,
-        is_query: Tensor,
-        method: Coder | CollaborativeLayer,
-        max_iter: int,
+    def _learn_metric(
+        self, rows: Tensor, targets: Tensor, is_known: Tensor, alpha: float, gamma: float, most: int
     ) -> tuple[Metric, list[float]]:
-        penalties = method.alpha, method.gamma, float(self.metric_penalty)
-        return settle(rows, targets, is_query, *penalties, max_iter, self.tol)
+        if self.metric == "discriminant":
+            return discriminant(rows[is_known], targets[is_known]), []
+        penalty = float(self.metric_penalty)
+        return settle(rows, targets, is_known, alpha, gamma, penalty, most, self.tol)
 
-    def _whitened(self, rows: Tensor, share: float | None = None) -> Tensor:
-        share = self.metric_share_ if share is None else share
-        return self.sigma_.power(rows.to(self.sigma_.basis.dtype), -share / 2) if share else rows
+    def _whitened(self, rows: Tensor) -> Tensor:
+        return self.sigma_.whiten(rows, self.metric_share_)
 
     def _class_scores(self, features: Tensor) -> Tensor:
         return self.classifier_._class_scores(self._whitened(features))
@@ -279,7 +272,7 @@ class MetricLearningHead(TrainableHead):
     def _show_results(self) -> None:
         base = self.classifier_
         self.alpha_, self.rule_, self.fit_intercept_ = base.alpha_, base.rule_, base.fit_intercept_
-        self.n_iter_ = len(self.objective_history_)
+        self.n_iter_ = len(self.objective_history_) or 1
         setattr(self, "validation_score_" if self.fine_tuned_ else "loo_score_", base.loo_score_)
 
 
@@ -300,7 +293,11 @@ class DMLCRCClassifier(MetricLearningHead):
     base_method = CRCClassifier
 
     rule: str = same_as(CRCClassifier, "rule")
-    kernel: str = same_as(CRCClassifier, "kernel")
+    kernel: str = parameter(
+        '"auto", "linear" or "rbf"',
+        f'"rbf" needs an N×N matrix, so "auto" takes it for up to {MAX_KERNEL_ROWS:,} rows.',
+        default="auto",
+    )
     kernel_gamma: float | str = same_as(CRCClassifier, "kernel_gamma")
 
 

@@ -38,9 +38,20 @@ class Metric:
         gains = (self.values**exponent - rest).to(rows)
         return rest * rows + (rows @ basis.T * gains) @ basis
 
+    def whiten(self, rows: Tensor, share: float) -> Tensor:
+        return self.power(rows.to(self.basis.dtype), -share / 2) if share else rows
+
     def squared_norm(self) -> float:
         n_floored = self.basis.shape[1] - len(self.values)
         return float(self.values.double().square().sum()) + n_floored * self.floor**2
+
+
+def in_own_span(rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    """If rows are fewer than features, give their coordinates in their span, and its basis."""
+    if len(rows) >= rows.shape[1]:
+        return rows, None
+    span, triangle = torch.linalg.qr(rows.T)
+    return triangle.T.contiguous(), span
 
 
 def settle(
@@ -60,10 +71,7 @@ def settle(
     rows, targets, scales = rows[chosen], targets[chosen], rows.new_ones(n_classes)
     positions = is_query[chosen].nonzero()[:, 0]
     groups = make_trials(Dictionary(rows, targets, scales), positions, every_row=True).groups
-    span = None
-    if len(rows) < n_features:  # every residual lies in the rows' span, so work there
-        span, triangle = torch.linalg.qr(rows.T)
-        rows = triangle.T.contiguous()
+    rows, span = in_own_span(rows)  # every residual lies there
 
     def scatter_and_cost(metric: Metric) -> tuple[Tensor, float]:
         whitened = Dictionary(metric.power(rows, -0.5), targets, scales)

@@ -35,6 +35,7 @@ class Plan:
     gamma: float = 0.0
     kernel_gamma: float | None = 0.0
     robust: bool = False
+    alphas: tuple[float, ...] = ALPHAS
 
 
 @dataclass
@@ -129,26 +130,28 @@ def _sure_gain(gains: Tensor, weights: Tensor, n_errors: float) -> float:
     return float(mean - n_errors * torch.linalg.vector_norm(weights * (gains - mean)))
 
 
-def gain_over(rival: Coder, outcome: Outcome, device: torch.device) -> float:
-    """How much better ``outcome`` does on its trials, less two standard errors."""
-    trials = outcome.trials
+def gain_over(first: Coder, rival: Coder, trials: Trials, device: torch.device) -> float:
+    """How much better ``rival`` does on ``trials`` than ``first``, less two standard errors."""
     if len(trials) < 2:
         return 0.0
-    before = trials.smooth_hits(trials.scores(rival.solver(device), (rival.rule,))[0])
-    return _sure_gain(trials.smooth_hits(outcome.scores[0]) - before, trials.weights, 2)
+    before, after = (
+        trials.smooth_hits(trials.scores(coder.solver(device), (coder.rule,))[0])
+        for coder in (first, rival)
+    )
+    return _sure_gain(after - before, trials.weights, 2)
 
 
 def _best_alpha(dictionaries: list[Dictionary], trials: Trials, plan: Plan) -> float:
     if not len(trials):
         return UNTESTED_ALPHA
     searched = np.unique(np.linspace(0, len(dictionaries) - 1, _SEARCHED_REGIONS).astype(int))
-    merits = np.zeros((len(ALPHAS), len(plan.rules)))
+    merits = np.zeros((len(plan.alphas), len(plan.rules)))
     for region in searched:
-        for row, alpha in zip(merits, ALPHAS, strict=True):
+        for row, alpha in zip(merits, plan.alphas, strict=True):
             solver = solve(dictionaries[region], alpha, plan.gamma)
             row += _merits(trials, trials.scores(solver, plan.rules))
     best = merits.max(1) / len(searched)
-    return ALPHAS[np.flatnonzero(best >= best.max() - _TIE)[-1]]  # a tie goes to the larger
+    return plan.alphas[np.flatnonzero(best >= best.max() - _TIE)[-1]]  # a tie goes to the larger
 
 
 def _merits(trials: Trials, scores: Tensor) -> list[float]:

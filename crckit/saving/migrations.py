@@ -80,6 +80,8 @@ def _head_state_1(state: dict[str, Any]) -> dict[str, Any]:
     state = {"feature_names": None} | state
     if "validation_score" in state:
         state["loo_score"] = state.pop("validation_score")
+    if "metric" in state:
+        state["metric_kind"] = "residual"
     if "voting" in state:
         state["vote_floor"] = 0.1 / len(state["coders"]) if state["voting"] == "hard" else 1e-300
     if "module" in state:
@@ -100,7 +102,7 @@ def _collaborative_parameters_1(parameters: dict[str, Any]) -> dict[str, Any]:
         changed["class_weight"] = "balanced" if is_searched else None
     if parameters["fit_intercept"] == "auto" and not is_searched:
         changed["fit_intercept"] = False
-    return changed
+    return changed | ({"metric": "residual"} if "metric_share" in parameters else {})
 
 
 _MIGRATIONS: list[Callable[[Any], Any]] = [_from_1]

@@ -14,6 +14,8 @@ from crckit.base.normalizer import Normalizer
 
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C
 DEFAULT_STRENGTH = 100.0  # when too few rows can be held out to choose one
+_START_STOP = {"max_iter": 100, "tolerance_change": 1e-6}
+_BASELINE_STOP = {"max_iter": 1000, "tolerance_grad": 1e-4}  # scikit-learn's, which regularises too
 _MIN_HELD_ROWS = 10
 _SHARPNESS_BOUNDS = (1.0, 2.0)
 _UNTESTED_ODDS = 4.0  # when no class has a second sample to hold out
@@ -79,14 +81,14 @@ class Probe(nn.Module):
         start = rows.new_zeros(n_classes, rows.shape[1] + 1)
         accuracies = dict.fromkeys(STRENGTHS, 0.0)
         for train, test in folds:
-            data, solution = (rows[train], targets[train], weights[train]), start
+            data = rows[train], targets[train], weights[train]
             for strength in STRENGTHS:
-                solution = _solve(*data, share * strength, solution)
+                solution = _solve(*data, share * strength, start, _BASELINE_STOP)
                 is_right = _logits(rows[test], solution).argmax(1) == targets[test]
                 accuracies[strength] += float(is_right.double().mean())
         # A tie goes to the larger, since a small one gives timid probabilities.
         best = max(STRENGTHS[::-1], key=accuracies.__getitem__) if folds else DEFAULT_STRENGTH
-        self._keep(_solve(rows, targets, weights, share * best, start))
+        self._keep(_solve(rows, targets, weights, share * best, start, _BASELINE_STOP))
         return best
 
     def _keep(self, solution: Tensor) -> None:
@@ -107,16 +109,20 @@ def _judge(logits: Tensor, targets: Tensor, weights: Tensor) -> HeldOut:
 
 
 def _solve(
-    rows: Tensor, targets: Tensor, weights: Tensor, strength: float, start: Tensor
+    rows: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    strength: float,
+    start: Tensor,
+    stop: dict[str, Any] = _START_STOP,
 ) -> Tensor:
     """Minimise the penalised log loss over (n_classes, n_features + 1) weights and biases."""
     solution = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS(
         [solution],
-        max_iter=100,
         history_size=10,
-        tolerance_change=1e-6,
         line_search_fn="strong_wolfe",
+        **stop,
     )
 
     def cost() -> Tensor:

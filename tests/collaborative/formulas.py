@@ -38,3 +38,8 @@ def classes(sizes, n_features, seed=0, spread=1.0):
     y = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
     centres = np.random.default_rng(n_features).random((len(sizes), n_features))
     return centres[y] + spread * rng.normal(size=(len(y), n_features)) / 2, y
+
+
+def power(matrix, exponent):
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * values**exponent @ vectors.T

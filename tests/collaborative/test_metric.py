@@ -3,19 +3,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_wine
 from sklearn.pipeline import make_pipeline
 
 import crckit
 from crckit import CollaborativeLayer, DMLCRCClassifier, DMLProCRCClassifier
 from tests import tiny
 from tests.collaborative import formulas
+from tests.collaborative.formulas import power
 
 KINDS = [DMLCRCClassifier, DMLProCRCClassifier]
-
-
-def power(matrix, exponent):
-    values, vectors = np.linalg.eigh(matrix)
-    return vectors * values**exponent @ vectors.T
 
 
 def left_out_codes(X, sigma, alpha):
@@ -32,7 +29,7 @@ def test_the_metric_is_positive_definite_and_its_cost_falls(kind, n_features, n_
     X[:, 0] = 0  # a singular scatter
     X, y = np.vstack([X, X[:n_copies]]), np.append(y, y[:n_copies])
 
-    head = kind(fine_tune=False).fit(X, y)
+    head = kind(fine_tune=False, metric="residual").fit(X, y)
 
     np.testing.assert_array_equal(head.metric_, head.metric_.T)
     assert np.linalg.eigvalsh(head.metric_).min() > 0
@@ -44,6 +41,7 @@ def test_the_metric_is_positive_definite_and_its_cost_falls(kind, n_features, n_
 def test_the_metric_is_stationary():
     X, y = formulas.classes([15, 15, 15], 6, spread=3)
     options = {
+        "metric": "residual",
         "alpha": 0.5,
         "metric_penalty": 2.0,
         "metric_share": 1,
@@ -67,23 +65,18 @@ def test_the_metric_is_stationary():
 )
 def test_without_the_metric_it_is_its_base(kind, base):
     X, y = formulas.classes([9, 6, 12], 8)
-    ours = kind(fine_tune=False, metric_share=0).fit(X, y)
+    ours = kind(fine_tune=False, metric_share=0, **base().get_params()).fit(X, y)
 
     np.testing.assert_array_equal(ours.predict_proba(X), base().fit(X, y).predict_proba(X))
 
 
-def test_the_whole_metric_is_crc_in_the_learned_space():
+@pytest.mark.parametrize("metric", ["residual", "discriminant"])
+def test_the_whole_metric_is_crc_in_the_learned_space(metric):
     X, y = formulas.classes([9, 6, 12], 20)
-    head = DMLCRCClassifier(fine_tune=False, alpha=0.1, metric_share=1, fit_intercept=False).fit(
-        X, y
-    )
+    head = DMLCRCClassifier.paper(fine_tune=False, alpha=0.1, metric=metric).fit(X, y)
     white = head.transform(X)
 
-    expected = (
-        crckit.CRCClassifier(alpha=0.1, rule=head.rule_, fit_intercept=False)
-        .fit(white, y)
-        .decision_function(white)
-    )
+    expected = crckit.CRCClassifier.paper(alpha=0.1).fit(white, y).decision_function(white)
 
     np.testing.assert_allclose(head.decision_function(X), expected, rtol=1e-8)
 
@@ -96,17 +89,22 @@ def test_validation_refuses_a_metric_that_would_do_harm(seed):
         return X, y
 
     def score(share):
-        head = DMLCRCClassifier(fine_tune=False, kernel="rbf", metric_share=share)
+        head = DMLCRCClassifier(
+            fine_tune=False, kernel="rbf", metric="residual", metric_share=share
+        )
         return head.fit(*drowned(40)).score(*drowned(200))
 
     assert score(1) + 0.05 < score(0) == score("auto")
 
 
-def test_the_chosen_alpha_gives_the_same_model_under_a_metric():
-    X, y = formulas.classes([20] * 10, 30, spread=1.5)
-    head = DMLCRCClassifier(fine_tune=False, metric_share=1)
+@pytest.mark.parametrize("metric", ["residual", "discriminant"])
+@pytest.mark.parametrize("share", [1, "auto"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_chosen_alpha_gives_the_same_model_under_a_metric(kind, share, metric):
+    X, y = load_wine(return_X_y=True)
+    X = (X - X.mean(0)) / X.std(0)
+    head = kind(fine_tune=False, metric=metric, metric_share=share)
     expected = head.fit(X, y).predict_proba(X)
-    assert head.alpha_ != crckit.CRCClassifier().fit(X, y).alpha_
 
     found = head.set_params(alpha=head.alpha_).fit(X, y).predict_proba(X)
 

@@ -87,7 +87,7 @@ def test_a_damaged_checkpoint_of_the_right_length_is_not_used(photos, tmp_path, 
 def test_a_failure_after_the_last_epoch_keeps_the_training(photos, tmp_path, monkeypatch):
     steps = fail_at_step(monkeypatch, 0, None)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(crckit.MetricLearningHead, "_fit_metric", lambda *_: 1 / 0)
+        patch.setattr("crckit.collaborative.dml.MetricSearch", lambda *_: 1 / 0)
         fitted(photos, "dml-crc", checkpoint=tmp_path)
     n_steps = len(steps)
 
