@@ -9,10 +9,12 @@ lazy from crckit.collaborative.head import CollaborativeHead
 lazy from crckit.collaborative.layer import CollaborativeLayer
 lazy from crckit.collaborative.pcrc import PCRCClassifier
 lazy from crckit.collaborative.procrc import ProCRCClassifier
+lazy from crckit.evaluation.audit import audit
 lazy from crckit.evaluation.baseline import ProbeClassifier
 lazy from crckit.evaluation.comparison import compare
 lazy from crckit.evaluation.report import write_report
 lazy from crckit.evaluation.scores import evaluate
+lazy from crckit.evaluation.sets import predict_sets
 lazy from crckit.graph.classifier import HierGATClassifier
 lazy from crckit.graph.network import HierGAT
 lazy from crckit.linear import LinearHeadClassifier
@@ -20,6 +22,7 @@ lazy from crckit.plots.curves import SweepDisplay, TrainingCurveDisplay
 lazy from crckit.plots.graph import ClusterDisplay, EmbeddingDisplay
 lazy from crckit.plots.photos import MistakesDisplay, RebuildDisplay
 lazy from crckit.plots.regions import EvidenceDisplay, RegionsDisplay
+lazy from crckit.saving.export import export_onnx
 lazy from crckit.saving.file import load, save
 lazy from crckit.training.head import TrainableHead
 lazy from crckit.training.objective import Objective
