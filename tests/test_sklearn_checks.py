@@ -17,7 +17,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*cannot fine-tune")
         crckit.PCRCClassifier(),
         crckit.DMLCRCClassifier(),
         crckit.DMLProCRCClassifier(),
-    ]
+    ],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": (
+            "Weights are relative, while repeated rows also change the batches and the held-out "
+            "rows. test_weights.py checks what weights do promise."
+        )
+    },
 )
 def test_the_estimator_contract_holds(estimator, check):
     check(estimator)

@@ -13,13 +13,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from crckit.base.inputs import (
-    ArrayFeatures,
-    Features,
-    chunks,
-    resolve_layer_sizes,
-)
-from crckit.base.labels import as_labels, many_classes_allowed
+from crckit.base.familiarity import MOST_ROWS, Familiarity
+from crckit.base.held_out import HeldOut
+from crckit.base.inputs import ArrayFeatures, Features, chunks, resolve_layer_sizes
+from crckit.base.labels import as_labels, as_weights, many_classes_allowed, pick_evenly
+from crckit.base.seen import hashes_after
 from extractors.features.lazy_array import ImageFeatures
 from extractors.networks.encoder import View
 from extractors.reading.images import is_one_image
@@ -51,7 +49,9 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
 
     A subclass names the ``view`` that it reads, ``"whole"`` or ``"regions"``, and writes
     :meth:`learn` and :meth:`logits`. Its dataclass fields are its parameters. It may extend
-    :meth:`get_state` and :meth:`set_state` to choose what a model file holds.
+    :meth:`get_state` and :meth:`set_state` to choose what a model file holds. One that sets
+    ``takes_sample_weight`` finds ``sample_weight_`` during :meth:`learn`: None, or positive weights
+    that average one.
 
     Attributes
     ----------
@@ -62,9 +62,18 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         How many consecutive regions each layer has.
     extractor_fingerprint_ : str or None
         Names the extractor that the head was fitted behind; it refuses features from any other.
+    photo_hashes_ : ndarray of int64, or None
+        A short hash of each training photo's content, by which ``evaluate`` knows it again.
+    training_rows_ : ndarray or None
+        The rows of ``X`` that the head learned from, if some had a weight of zero.
+    held_out_ : HeldOut or None
+        Its ``probabilities`` for rows that did not shape it, their ``targets`` and the ``method``.
+    familiar_threshold_ : float or None
+        About 5% of new rows of known classes have a :meth:`score_samples` below this.
     """
 
     view: ClassVar[View] = "whole"
+    takes_sample_weight: ClassVar[bool] = False
 
     device: Device = parameter(
         '"auto", "cpu", "cuda" or "cuda:N"',
@@ -81,14 +90,30 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
     def logits(self, features: Tensor) -> Tensor:
         """Map a batch of the head's view, on its device, to (n, n_classes) logits."""
 
+    def summarise(self, features: Tensor) -> Tensor:
+        """Map a batch of the head's view to one vector for each row, using no labels."""
+        return features.mean(1) if self.view == "regions" else features
+
+    def familiarity(self, features: Tensor) -> Tensor:
+        """Give :meth:`score_samples` for a batch of the head's view."""
+        if self.familiarity_ is None:
+            raise ValueError(
+                f"This {type(self).__name__} comes from an older model file, which holds nothing "
+                "to judge familiarity by. Fit it again."
+            )
+        return self.familiarity_(self.summarise(features))
+
     def check_parameters(self) -> None:
         """Raise a ValueError for a bad parameter, before any work is done."""
         if self.device != "auto":
             resolve_device(self.device)
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to ``X``, a 2-D array or an extractor's output, and to labels of any type."""
-        return self._all_or_nothing(lambda head: head._fit(X, y), start_afresh=True)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to ``X``, a 2-D array or an extractor's output, and to labels of any type.
+
+        Only the ratios of ``sample_weight`` matter, and a row of weight zero is left out.
+        """
+        return self._all_or_nothing(lambda head: head._fit(X, y, sample_weight), start_afresh=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """Give the most probable class of each row."""
@@ -97,7 +122,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Give (n, n_classes) probabilities, in the order of ``classes_``."""
-        return self.map_batches(X, lambda batch: self.logits(batch).double().softmax(1))
+        return self.map_batches(X, self._probabilities)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Give (n, n_classes) scores, highest for the prediction; for two classes, the log odds."""
@@ -105,6 +130,24 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         if len(self.classes_) == 2:
             return self.map_batches(X, lambda batch: self.logits(batch).double().diff(dim=1)[:, 0])
         return self.map_batches(X, lambda batch: self._class_scores(batch).double())
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Give each row's familiarity: low for a row of no known class."""
+        return self.map_batches(X, self.familiarity)
+
+    def predict_with_familiarity(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Give :meth:`predict_proba` and :meth:`score_samples` from one pass of the backbone."""
+
+        def both(batch: Tensor) -> Tensor:
+            return torch.column_stack([self._probabilities(batch), self.familiarity(batch)])
+
+        values = self.map_batches(X, both)
+        return values[:, :-1], values[:, -1]
+
+    @property
+    def familiar_threshold_(self) -> float | None:
+        check_is_fitted(self)
+        return None if self.familiarity_ is None else self.familiarity_.threshold
 
     def get_state(self) -> dict[str, Any]:
         """Give what a model file holds of the fit: plain values, arrays and tensors, by name."""
@@ -115,6 +158,10 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             "feature_names": getattr(self, "feature_names_in_", None),
             "layer_sizes": self.layer_sizes_,
             "extractor_fingerprint": self.extractor_fingerprint_,
+            "photo_hashes": self.photo_hashes_,
+            "training_rows": self.training_rows_,
+            "held_out": self.held_out_ and vars(self.held_out_),
+            "familiarity": self.familiarity_ and self.familiarity_.state(),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -123,6 +170,11 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         self.n_features_in_: int = state["n_features"]
         self.layer_sizes_: tuple[int, ...] = state["layer_sizes"]
         self.extractor_fingerprint_: str | None = state["extractor_fingerprint"]
+        self.photo_hashes_: np.ndarray | None = state.get("photo_hashes")
+        self.training_rows_: np.ndarray | None = state.get("training_rows")
+        held_out, familiarity = state.get("held_out"), state.get("familiarity")
+        self.held_out_ = HeldOut(**held_out) if held_out else None
+        self.familiarity_ = Familiarity(**familiarity) if familiarity else None
         if state["feature_names"] is not None:
             self.feature_names_in_ = state["feature_names"]
 
@@ -130,6 +182,9 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         super().__setstate__(state)
         if hasattr(self, "classes_"):
             self.device = device_after_loading(self.device)
+
+    def _probabilities(self, features: Tensor) -> Tensor:
+        return self.logits(features).double().softmax(1)
 
     def _class_scores(self, features: Tensor) -> Tensor:
         return self.logits(features)
@@ -145,8 +200,19 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         self.__dict__ = draft.__dict__
         return self
 
-    def _fit(self, X: Any, y: Any) -> None:
-        device = self._device_for(X)
+    def _fit(self, X: Any, y: Any, sample_weight: Any = None) -> None:
+        self._learn(*self._take_rows(X, y, sample_weight), self._device_for(X))
+
+    def _learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
+        self.learn(features, targets, device)
+        del self.sample_weight_
+        if self.familiarity_ is None:
+            rows = pick_evenly(targets, MOST_ROWS)
+            vectors = self._summaries(self._as_seen(features[rows]))
+            self.familiarity_ = Familiarity.of(vectors, targets[rows])
+
+    def _take_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Features, np.ndarray]:
+        """Check the training input, note what it is like, and give what :meth:`learn` takes."""
         if isinstance(X, ImageFeatures):
             self.n_features_in_ = math.prod(X.view_shape(self.view))
             self.extractor_fingerprint_ = X.encoder.fingerprint
@@ -154,6 +220,9 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             self.extractor_fingerprint_ = None
             X = self._checked_array(X, reset=True)
         y = self._checked_labels(y, len(X))
+        self.training_rows_, self.sample_weight_ = self._checked_weights(sample_weight, y)
+        if self.training_rows_ is not None:
+            X, y = X[self.training_rows_], y[self.training_rows_]
         self.classes_, targets = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(
@@ -161,8 +230,27 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
                 f"{self.classes_.tolist()}."
             )
         self.layer_sizes_ = resolve_layer_sizes(getattr(self, "layer_sizes", None), X)
-        features = X if isinstance(X, ImageFeatures) else ArrayFeatures(X, self.layer_sizes_)
-        self.learn(features, targets, device)
+        self.photo_hashes_, self.held_out_, self.familiarity_ = hashes_after(X), None, None
+        return X if isinstance(X, ImageFeatures) else ArrayFeatures(X, self.layer_sizes_), targets
+
+    def _as_seen(self, features: Features) -> Features:
+        """Give ``features`` as the fitted head sees them, such as through a tuned backbone."""
+        return features
+
+    def _summaries(self, features: Features) -> Tensor:
+        return torch.cat([self.summarise(chunk) for chunk in chunks(features, self.view)])
+
+    def _checked_weights(
+        self, sample_weight: Any, y: np.ndarray
+    ) -> tuple[np.ndarray | None, np.ndarray | None]:
+        if sample_weight is None:
+            return None, None
+        if not self.takes_sample_weight:
+            raise ValueError(
+                f"{type(self).__name__} does not use sample_weight. Leave it out, and drop the "
+                "rows that should not count."
+            )
+        return as_weights(sample_weight, y)
 
     def _checked_labels(self, y: Any, n_rows: int) -> np.ndarray:
         if y is None:
@@ -200,14 +288,22 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
                 "image size or regions have changed. Use the extractor that it was fitted with, "
                 "or fit it again."
             )
-        return X
+        return self._as_seen(X)
 
     @standard_torch()
     def map_batches(
         self, X: Any, function: Callable[[Tensor], Tensor], most_rows: int = 2**31
     ) -> np.ndarray:
         """Apply ``function`` to batches of the head's view of ``X``, and join the results."""
-        features, device = self._checked_features(X), self._device_for(X)
+        return self._map(self._checked_features(X), self._device_for(X), function, most_rows)
+
+    def _map(
+        self,
+        features: Features,
+        device: torch.device,
+        function: Callable[[Tensor], Tensor],
+        most_rows: int = 2**31,
+    ) -> np.ndarray:
         result, done = np.empty(0), 0
         with torch.no_grad(), explain_out_of_memory("Set the head's device to 'cpu'."):
             for chunk in chunks(features, self.view):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.validation import column_or_1d
+from sklearn.utils.validation import _check_sample_weight, column_or_1d
 
 from crckit.base.checks import check_number
 
@@ -70,9 +70,17 @@ def many_classes_allowed() -> Iterator[None]:
         yield
 
 
-def class_weights(class_weight: Any, classes: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Give each class's weight, scaled so that the rows' weights average one."""
-    counts = np.bincount(targets, minlength=len(classes))
+def class_weights(
+    class_weight: Any,
+    classes: np.ndarray,
+    targets: np.ndarray,
+    sample_weight: np.ndarray | None = None,
+) -> np.ndarray:
+    """Give each class's weight, scaled so that the rows' weights average one.
+
+    A row counts towards its class's size by its ``sample_weight``, as in scikit-learn.
+    """
+    counts = np.bincount(targets, sample_weight, minlength=len(classes))
     if isinstance(class_weight, dict):
         weights = _named_weights(class_weight, classes.tolist())
     elif isinstance(class_weight, str | None) and class_weight in _WEIGHTINGS:
@@ -81,7 +89,21 @@ def class_weights(class_weight: Any, classes: np.ndarray, targets: np.ndarray) -
         raise ValueError(
             f"class_weight must be 'auto', 'balanced', a dict or None; got {class_weight!r}."
         )
-    return weights / weights[targets].mean()
+    return weights / np.average(weights[targets], weights=sample_weight)
+
+
+def as_weights(sample_weight: Any, y: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Give the rows whose weight is above zero, and their weights, scaled to average one.
+
+    None stands for all the rows, and for equal weights.
+    """
+    weights = _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
+    if not np.isfinite(weights).all() or weights.max() <= 0:  # a single number is not checked
+        raise ValueError(f"sample_weight must be finite and above zero; got {sample_weight!r}.")
+    weights = weights / weights.max()
+    rows = np.flatnonzero(weights)
+    scaled = None if weights[rows].min() == 1 else weights[rows] / weights[rows].mean()
+    return None if len(rows) == len(y) else rows, scaled
 
 
 def _named_weights(by_name: dict[Any, Any], names: list[Any]) -> np.ndarray:

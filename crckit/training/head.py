@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from crckit.base.copies import hold_out_with_copies
 from crckit.base.head import Head
+from crckit.base.held_out import HeldOut
 from crckit.base.inputs import Features
 from crckit.base.labels import class_weights
 from crckit.base.state import fits, restore_module
@@ -25,6 +26,7 @@ from crckit.training.tuning import (
     will_fine_tune,
     with_own_backbone,
 )
+from crckit.training.validation import validation_input, validation_targets
 from extractors.features.lazy_array import ImageFeatures
 from extractors.features.pixels import to_device_if_it_fits
 from extractors.networks.backbone import Backbone
@@ -56,11 +58,12 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     backbone_ : torch.nn.Module or None
         The tuned copy of the backbone.
     history_ : list of dict
-        Each epoch's ``loss`` and ``learning_rate``; with early stopping, ``validation_loss`` and
-        ``validation_accuracy`` too. The losses are weighted by class.
+        Each epoch's ``loss`` and ``learning_rate``; with ``X_val`` or early stopping,
+        ``validation_loss`` and ``validation_accuracy`` too. The losses are weighted by class.
     """
 
     starts_on_device: ClassVar[bool] = False
+    takes_sample_weight = True
 
     @abstractmethod
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> nn.Module:
@@ -75,20 +78,41 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
 
     def embed(self, features: Tensor) -> Tensor:
         """Map a batch of the head's view to the vectors that :meth:`transform` gives."""
-        return features.mean(1) if self.view == "regions" else features
+        return self.summarise(features)
 
     def check_parameters(self) -> None:
         super().check_parameters()
         self.check_recipe()
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to labels of any type, and tune the backbone if ``X`` is an extractor's output."""
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
+    ) -> Self:
+        """Fit to labels of any type, and tune the backbone if ``X`` is an extractor's output.
+
+        Only the ratios of ``sample_weight`` matter, and a row of weight zero is left out.
+        ``X_val`` and ``y_val`` are scored after each epoch, serve early stopping and fill
+        ``held_out_``. Behind an extractor, ``X_val`` may be the images themselves.
+        """
+        if (X_val is None) != (y_val is None):
+            raise ValueError("X_val and y_val go together, but only one of them was given.")
         with keeping_checkpoints():
-            return super().fit(X, y)
+            return self._all_or_nothing(
+                lambda head: head._fit(X, y, sample_weight, X_val, y_val), start_afresh=True
+            )
+
+    def get_metadata_routing(self) -> Any:
+        requests = super().get_metadata_routing()
+        requests.fit.add_auto_request("X_val", "y_val")
+        return requests
 
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
         self.fine_tuned_ = will_fine_tune(self, features)
-        self.module_: Any = self._train(features, targets, device, self.early_stopping)[0]
+        if self.fine_tuned_ and isinstance(features, ImageFeatures):
+            features = features.decoded()
+        hold_out = self.early_stopping and self.validation_ is None
+        self.module_, held = self._train(features, targets, device, hold_out)
+        if len(held):
+            self._keep_held_out(features[held], targets[held], device, "held-out rows")
 
     def logits(self, features: Tensor) -> Tensor:
         module = placed(self.module_, features.device, features.dtype)
@@ -127,12 +151,32 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
+    ) -> None:
+        device, (features, targets) = self._device_for(X), self._take_rows(X, y, sample_weight)
+        self.backbone_ = self.validation_ = None
+        if X_val is not None:
+            own = self._checked_features(validation_input(X_val, X))
+            self.validation_ = own, validation_targets(y_val, self.classes_, len(own))
+        self._learn(features, targets, device)
+        if self.validation_ is not None:
+            self._keep_held_out(*self.validation_, device, "validation set")
+        del self.validation_
+
+    def _keep_held_out(
+        self, features: Features, targets: np.ndarray, device: torch.device, method: str
+    ) -> None:
+        probabilities = self._map(self._as_seen(features), device, self._probabilities)
+        self.held_out_ = HeldOut(probabilities, targets, method)
+
     def _train(
         self, features: Features, targets: np.ndarray, device: torch.device, hold_out: bool
     ) -> tuple[Any, np.ndarray]:
         """Set ``backbone_`` and ``history_``; give the module and the rows held out from it."""
         seed = draw_seed(self.random_state)
-        weights = class_weights(self.class_weight, self.classes_, targets)[targets]
+        by_class = class_weights(self.class_weight, self.classes_, targets, self.sample_weight_)
+        weights = by_class[targets] * (1 if self.sample_weight_ is None else self.sample_weight_)
         labels = torch.as_tensor(targets), torch.as_tensor(weights, dtype=torch.float32)
         checkpoint = self._checkpoint(features, targets)
 
@@ -150,6 +194,9 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             Examples(values, positions[rows], *(part[rows] for part in labels))
             for rows in map(torch.as_tensor, (kept, held))
         )
+        if self.validation_ is not None:
+            validation = self._own_validation(*self.validation_, by_class, encoder is not None)
+        is_validated = self.early_stopping or self.validation_ is not None
 
         n_steps = self.max_epochs * count_steps(len(kept), self.batch_size)
         bar = progress_bar(self.verbose, n_steps, type(self).__name__, "step")
@@ -161,7 +208,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             del frozen
             precision = training_precision(features, device)
             loop = Loop(self, objective, encoder, self.view, device, precision, seed, checkpoint)
-            loop.run(training, validation if self.early_stopping else None, bar)
+            loop.run(training, validation if is_validated else None, bar)
 
         self.history_ = loop.history
         self.backbone_ = None if encoder is None else encoder.backbone
@@ -169,12 +216,23 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             self.backbone_.freeze()
         return module.requires_grad_(False), held
 
+    def _own_validation(
+        self, features: Features, targets: np.ndarray, by_class: np.ndarray, as_pixels: bool
+    ) -> Examples:
+        if as_pixels and isinstance(features, ImageFeatures):
+            values, positions = features.pixels()
+        else:
+            values, positions = self._frozen_view(features, True), torch.arange(len(targets))
+        weights = torch.as_tensor(by_class[targets], dtype=torch.float32)
+        return Examples(values, positions, torch.as_tensor(targets), weights)
+
     def _held_rows(
         self, frozen: Tensor, targets: np.ndarray, seed: int, checkpoint: Checkpoint | None
     ) -> np.ndarray:
-        vectors = frozen.mean(1) if self.view == "regions" else frozen
-        _, held = hold_out_with_copies(vectors, targets, self.validation_fraction, seed)
-        if self.early_stopping and not len(held):
+        _, held = hold_out_with_copies(
+            self.summarise(frozen), targets, self.validation_fraction, seed
+        )
+        if self.early_stopping and self.validation_ is None and not len(held):
             raise ValueError(
                 "early_stopping needs a class with two samples or more, not copies of one, to "
                 "hold out."
@@ -208,12 +266,10 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         """Name the fit by everything that decides its result."""
         if self.checkpoint is None:
             return None
-        data: Any = features
-        if isinstance(features, ImageFeatures):
-            tunable = [list(map(Tensor.numel, s)) for s in features.encoder.backbone.stages()]
-            data = features.encoder.fingerprint, tunable, list(map(digest, features.images))
+        sets = filter(None, [(features, targets), self.validation_])
+        data = [(_content(rows), labels) for rows, labels in sets], self.sample_weight_
         parameters = self.get_params() | dict.fromkeys(["checkpoint", "verbose", "device"])
-        name = joblib.hash((_CHECKPOINT_FORMAT, parameters, data, targets, self.classes_))
+        name = joblib.hash((_CHECKPOINT_FORMAT, parameters, data, self.classes_))
         return Checkpoint(self.checkpoint, f"{type(self).__name__}-{name}")
 
     def _checked_features(self, X: Any) -> Features:
@@ -222,7 +278,16 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
                 f"This {type(self).__name__} fine-tuned its backbone, so it needs its extractor's "
                 "output, not a plain array, which would hold the untuned features."
             )
-        features = super()._checked_features(X)
+        return super()._checked_features(X)
+
+    def _as_seen(self, features: Features) -> Features:
         if isinstance(features, ImageFeatures) and self.backbone_ is not None:
             return features.with_backbone(self.backbone_)
         return features
+
+
+def _content(features: Features) -> Any:
+    if not isinstance(features, ImageFeatures):
+        return features
+    tunable = [list(map(Tensor.numel, stage)) for stage in features.encoder.backbone.stages()]
+    return features.encoder.fingerprint, tunable, list(map(digest, features.images))

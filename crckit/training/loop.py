@@ -95,7 +95,7 @@ class Loop:
                 if validation is not None:
                     record |= self._validate(step, validation, batch_size)
                 self.history.append(record)
-                if validation is not None and self._epochs_since_best() == 0:
+                if recipe.early_stopping and self._epochs_since_best() == 0:
                     best = copy.deepcopy(modules.state_dict())
                 self._keep(modules, optimizer, best)
             if best is not None:
@@ -141,8 +141,8 @@ class Loop:
         return len(losses) - 1 - losses.index(min(losses))
 
     def _has_stalled(self) -> bool:
-        validated = bool(self.history) and "validation_loss" in self.history[0]
-        return validated and self._epochs_since_best() >= self.recipe.n_iter_no_change
+        may_stop = self.recipe.early_stopping and bool(self.history)
+        return may_stop and self._epochs_since_best() >= self.recipe.n_iter_no_change
 
     def _require_finite(self, *values: Tensor) -> None:
         if not all(value.isfinite() for value in values):
