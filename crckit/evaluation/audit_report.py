@@ -1,0 +1,104 @@
+"""One self-contained HTML page on which to review an audit."""
+
+import functools
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from crckit.evaluation.report import _file_name, _thumbnail
+from extractors.reading.images import ImageSource
+from extractors.reading.messages import printable
+from extractors.runtime.files import replacing, writable_path
+
+MAX_DOUBTFUL, MAX_GROUPS, MAX_OUTLIERS, MAX_UNREADABLE = 60, 30, 20, 500
+_MAX_IN_GROUP = 6
+_N_RIVALS, _N_CLASSMATES = 3, 2
+
+
+def report_path(path: str | PathLike[str], images: list[ImageSource] | None) -> Path:
+    """Check, before any work, that the page can be written and would replace no photo."""
+    if images is None:
+        raise ValueError("A report shows the photos, so it needs them, not an array of features.")
+    if (suffix := Path(path).suffix.lower()) not in ("", ".html", ".htm"):
+        raise ValueError(f"The report is a web page, not {suffix}. Name it .html.")
+    file = writable_path(path)
+    if file.exists() and any(isinstance(image, Path) and file.samefile(image) for image in images):
+        raise ValueError(f"{path} is one of the photos. Write the report to another file.")
+    return file
+
+
+def write_audit_report(
+    table: pd.DataFrame, images: list[ImageSource], vectors: Tensor, file: Path, title: str
+) -> None:
+    """Write the page for :func:`audit`'s ``table``. ``vectors`` are the readable photos'."""
+    reasons, counts = table.attrs["unreadable"], table["problem"].value_counts().to_dict()
+    readable = table[table["problem"] != "unreadable"].sort_index()
+    is_trusted = readable["problem"].isin(["", "near-copy"]).to_numpy()
+    labels, groups = readable["label"].to_numpy(), readable["group"].to_numpy()
+
+    @functools.cache
+    def photo(row: int) -> dict[str, Any]:
+        shown = {"picture": _thumbnail(images[row]), "name": _file_name(images[row], row)}
+        return shown | {name: table[name][row] for name in ("label", "suggested", "score")}
+
+    def nearest(row: int, label: Any, count: int) -> list[dict[str, Any]]:
+        """The photos of a class that are most like this one, and are no copies of one another."""
+        own = readable.index.get_loc(row)
+        among = np.flatnonzero((labels == label) & is_trusted & (groups != groups[own]))
+        among = among[(vectors[among] @ vectors[own]).argsort(descending=True).numpy()]
+        among = among[~pd.Index(groups[among]).duplicated()]
+        return [photo(other) for other in readable.index[among[:count]]]
+
+    def cases(problem: str, limit: int, n_rivals: int, n_classmates: int) -> list[dict[str, Any]]:
+        found = table[table["problem"] == problem].head(limit)
+        return [
+            {
+                "photo": photo(row),
+                "rivals": nearest(row, suggested, n_rivals),
+                "classmates": nearest(row, label, n_classmates),
+            }
+            for row, label, suggested in found[["label", "suggested"]].itertuples()
+        ]
+
+    def sets(is_conflict: bool) -> dict[str, Any]:
+        found = copies[(copies["problem"] == "conflicting copy") == is_conflict]
+        numbers = found["group"].unique()
+        members = (found[found["group"] == number] for number in numbers[:MAX_GROUPS])
+        shown = [
+            # Each label comes once before any comes again, so that a long set shows its conflict.
+            (some.groupby("label").cumcount().sort_values(kind="stable").index, len(some))
+            for some in members
+        ]
+        return {
+            "count": len(numbers),
+            "shown": [(list(map(photo, rows[:_MAX_IN_GROUP])), size) for rows, size in shown],
+        }
+
+    copies = table[table["group"].duplicated(keep=False)]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("crckit.evaluation", "."),
+        autoescape=True,
+        finalize=printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("audit.html").render(
+        title=title,
+        n_images=len(table),
+        n_classes=len(set(table["label"])),
+        counts=counts,
+        doubtful=cases("wrong label", MAX_DOUBTFUL, _N_RIVALS, _N_CLASSMATES),
+        outliers=cases("outlier", MAX_OUTLIERS, 0, _N_RIVALS + _N_CLASSMATES),
+        conflicts=sets(is_conflict=True),
+        copies=sets(is_conflict=False),
+        unreadable=[
+            (_file_name(images[row], row), reasons[row]) for row in list(reasons)[:MAX_UNREADABLE]
+        ],
+    )
+    with replacing(file) as partial:
+        partial.write_text(page, encoding="utf-8")
