@@ -22,6 +22,7 @@ from crckit.collaborative.bank import BankObjective, FeatureBank
 from crckit.collaborative.crc import CRCClassifier
 from crckit.collaborative.dictionary import unit_rows
 from crckit.collaborative.discriminant import discriminant
+from crckit.collaborative.growth import GrowingHead
 from crckit.collaborative.head import CollaborativeHead
 from crckit.collaborative.metric import Metric, settle
 from crckit.collaborative.procrc import ProCRCClassifier
@@ -46,7 +47,7 @@ _PLAIN_INPUT = {"extractor_fingerprint": None, "feature_names": None}  # as the 
 
 
 @estimator
-class MetricLearningHead(TrainableHead):
+class MetricLearningHead(TrainableHead, GrowingHead):
     """A collaborative head under a learned Mahalanobis metric Σ, which can fine-tune through it.
 
     It is its base method on rows whitened by ``Σ^(−metric_share_ / 2)``. Held-out rows, which have
@@ -141,7 +142,7 @@ class MetricLearningHead(TrainableHead):
 
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
         self.fine_tuned_ = will_fine_tune(self, features)
-        self.backbone_, self.history_ = None, []
+        self.backbone_, self.history_, self.metric_kind_ = None, [], self.metric
         self.classifier_ = self._new_classifier(len(targets))
         Head.set_state(self.classifier_, Head.get_state(self) | _PLAIN_INPUT)
         plan, held = self.classifier_.plan(targets), np.arange(0)
@@ -160,12 +161,11 @@ class MetricLearningHead(TrainableHead):
         if not self.fine_tuned_ and (is_labelled or shares[1:]):
             seed = draw_seed(self.random_state)
             _, held = hold_out_with_copies(rows, targets, _FROZEN_HELD_FRACTION, seed)
-        learn = partial(self._learn_metric, most=self.max_iter)
-        search = MetricSearch(rows, targets, held, self.fine_tuned_, device, learn)
+        search = self._search(rows, targets, held, device)
         choice = search.choose(plan, shares)
         choice = search.with_every_label(plan, choice) if is_labelled else choice
         self.sigma_, self.objective_history_, self.metric_share_, outcome = choice
-        self.metric_kind_ = self.metric
+        self.held_rows_: np.ndarray | None = held
         self.classifier_.keep(outcome)
         self._show_results()
 
@@ -184,7 +184,6 @@ class MetricLearningHead(TrainableHead):
         return self._ask("explain", X, n_samples)
 
     def training_labels(self) -> np.ndarray:
-        """Give the label of each training row, as :meth:`explain` numbers them."""
         check_is_fitted(self)
         return self.classifier_.training_labels()
 
@@ -209,7 +208,7 @@ class MetricLearningHead(TrainableHead):
         own = super().get_state()
         own |= {"metric": asdict(self.sigma_), "metric_kind": self.metric_kind_}
         own |= {"metric_share": self.metric_share_, "costs": self.objective_history_}
-        return self.classifier_.get_state() | own
+        return self.classifier_.get_state() | own | {"held_rows": self.held_rows_}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
@@ -217,6 +216,7 @@ class MetricLearningHead(TrainableHead):
         self.classifier_.set_state(state | _PLAIN_INPUT)
         self.sigma_, self.metric_share_ = Metric(**state["metric"]), state["metric_share"]
         self.metric_kind_, self.objective_history_ = state["metric_kind"], state["costs"]
+        self.held_rows_ = state.get("held_rows")
         self._show_results()
 
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> FeatureBank:
@@ -243,6 +243,29 @@ class MetricLearningHead(TrainableHead):
         share = TUNING_SHARE if self.metric_share == "auto" else float(self.metric_share)
         return BankObjective(module, self.label_smoothing, self.loss, settle_bank, share)
 
+    def _grow(self, new_rows: Tensor, targets: np.ndarray, device: torch.device) -> None:
+        base, share = copy.copy(self.classifier_), self.metric_share_
+        base.classes_, (old,) = self.classes_, base.coders_
+        rows = self.sigma_.whiten(base.rows_with(self._whitened(new_rows)), -share)
+        held = np.arange(0)  # an old file does not say which rows were held out
+        if self.held_rows_ is not None:
+            held = self.held_rows_ = np.r_[self.held_rows_, len(old.targets) : len(targets)]
+        plan, is_labelled = base.plan(targets).settled_as(old), self.metric_kind_ == "discriminant"
+        outcome = self._search(rows, targets, held, device).under(
+            plan, self.sigma_, share, is_labelled
+        )
+        if not len(outcome.trials):
+            outcome.coders[0].transform, outcome.coders[0].sharpness = old.transform, old.sharpness
+        base.keep(outcome)
+        self.classifier_ = base
+        self._show_results()
+
+    def _search(
+        self, rows: Tensor, targets: np.ndarray, held: np.ndarray, device: torch.device
+    ) -> MetricSearch:
+        learn = partial(self._learn_metric, most=self.max_iter)
+        return MetricSearch(rows, targets, held, self.fine_tuned_, device, learn)
+
     def _new_classifier(self, n_rows: int = 0) -> CollaborativeHead:
         names = self.base_method().get_params().keys() - {"device"}
         parameters = {name: getattr(self, name) for name in names}
@@ -253,7 +276,7 @@ class MetricLearningHead(TrainableHead):
     def _learn_metric(
         self, rows: Tensor, targets: Tensor, is_known: Tensor, alpha: float, gamma: float, most: int
     ) -> tuple[Metric, list[float]]:
-        if self.metric == "discriminant":
+        if self.metric_kind_ == "discriminant":
             return discriminant(rows[is_known], targets[is_known]), []
         penalty = float(self.metric_penalty)
         return settle(rows, targets, is_known, alpha, gamma, penalty, most, self.tol)

@@ -10,10 +10,11 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
-from crckit.base.head import CLASS_WEIGHT, Head
+from crckit.base.head import CLASS_WEIGHT
 from crckit.base.inputs import Features
 from crckit.base.labels import class_weights
 from crckit.collaborative.coder import Coder
+from crckit.collaborative.growth import GrowingHead
 from crckit.collaborative.selection import SEARCH_TRIALS, Outcome, Plan, as_regions, fit_coders
 from crckit.collaborative.trials import make_trials
 from extractors.runtime.devices import resolve_device
@@ -24,7 +25,7 @@ _EXPLAINED_VALUES = 2**24
 
 
 @estimator
-class CollaborativeHead(Head):
+class CollaborativeHead(GrowingHead):
     """The base of CRC, ProCRC and PCRC. Rows are scaled to unit length and are not centred.
 
     A class's rows are then scaled by the root of its weight.
@@ -105,7 +106,6 @@ class CollaborativeHead(Head):
         return self.atom_rows_[found[:, 0].astype(int)], found[:, 1]
 
     def training_labels(self) -> np.ndarray:
-        """Give the label of each training row, as :meth:`explain` numbers them."""
         check_is_fitted(self)
         return self.classes_[self.coders_[0].targets.numpy()[self.atom_rows_.argsort()]]
 
@@ -169,6 +169,16 @@ class CollaborativeHead(Head):
         self._fit_pooling(outcome)
         pooled = self._pooled_logits(outcome.scores) if len(trials) else None
         self.loo_score_ = np.nan if pooled is None else trials.accuracy(-pooled)
+
+    def _grow(self, new_rows: Tensor, targets: np.ndarray, device: torch.device) -> None:
+        plan = self.plan(targets).settled_as(self.coders_[0])
+        self.keep(fit_coders(self.rows_with(new_rows), targets, plan, device))
+
+    def rows_with(self, new_rows: Tensor) -> Tensor:
+        """Give the training rows, as the coders hold them, and then ``new_rows``."""
+        order = self.atom_rows_.argsort()
+        old_rows = torch.stack([coder.training_rows()[order] for coder in self.coders_], dim=1)
+        return torch.cat([old_rows.view(-1, *new_rows.shape[1:]), new_rows])
 
     def _pairs(self, features: Tensor) -> Iterable[tuple[Coder, Tensor]]:
         return zip(self.coders_, as_regions(features).unbind(1), strict=True)

@@ -37,6 +37,16 @@ class Plan:
     robust: bool = False
     alphas: tuple[float, ...] = ALPHAS
 
+    def settled_as(self, coder: Coder) -> Plan:
+        """Leave to the trials nothing that ``coder`` has chosen, but its calibration."""
+        return replace(
+            self,
+            alpha=coder.alpha,
+            rules=(coder.rule,),
+            fit_intercept=bool(coder.intercept),
+            kernel_gamma=self.kernel_gamma if coder.kernel_gamma else 0.0,
+        )
+
 
 @dataclass
 class Outcome:
@@ -74,7 +84,8 @@ def fit_coders(
     ]
     among = None if honest is None else order.argsort()[honest].to(device)
     limit = SEARCH_TRIALS // min(n_regions, 2)
-    trials = make_trials(dictionaries[-1], pick_rows(dictionaries[-1].targets, limit, among))
+    positions = pick_rows(dictionaries[-1].targets, limit, among)
+    trials = make_trials(dictionaries[-1], positions, honest=among)
     alpha = plan.alpha or _best_alpha(dictionaries, trials, plan)
 
     solvers, scores = [], []

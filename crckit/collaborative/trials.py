@@ -52,16 +52,21 @@ def pick_rows(targets: Tensor, limit: int, among: Tensor | None = None) -> Tenso
     return torch.as_tensor(rows, device=targets.device)
 
 
-def make_trials(dictionary: Dictionary, positions: Tensor, every_row: bool = False) -> Trials:
+def make_trials(
+    dictionary: Dictionary, positions: Tensor, every_row: bool = False, honest: Tensor | None = None
+) -> Trials:
     """Group each of the sorted ``positions`` with its near-copies.
 
     A row whose group is its whole class cannot be right, and is dropped unless ``every_row``.
+    So is a row with a copy outside the ``honest`` positions: the model has as good as seen it.
     """
     atoms, asked = in_like_units(dictionary.atoms), positions.cpu().numpy()
     measures = measure(atoms, dictionary.targets, dictionary.scales)
     targets = dictionary.targets.cpu().numpy()
     copies, sizes = near_copies(atoms, targets, asked, measures)
     usable = every_row | (sizes < np.bincount(targets)[targets[asked]])
+    if honest is not None:
+        usable &= np.isin(copies, honest.cpu().numpy()).all(1)
     groups = [
         torch.as_tensor(copies[usable & (sizes == size), :size], device=positions.device)
         for size in np.unique(sizes[usable])

@@ -68,13 +68,26 @@ class MetricSearch:
     def with_every_label(self, plan: Plan, choice: Choice) -> Choice:
         """Let the held rows shape the metric too. What their trials settled stays as it is."""
         metric, costs = self._learn(plan, np.arange(0))
-        (tried,), outcome = choice.outcome.coders, choice.outcome
+        outcome = choice.outcome
         if choice.share:
-            rows = metric.whiten(self.rows, choice.share)
-            (coder,) = _fit_like(tried, rows, self.targets, self.device).coders
-            coder.transform, coder.sharpness = tried.transform, tried.sharpness
-            outcome = replace(outcome, coders=[coder])
+            outcome = self._moved(outcome, metric.whiten(self.rows, choice.share))
         return Choice(metric, costs, choice.share, outcome)
+
+    def under(self, plan: Plan, metric: Metric, share: float, is_labelled: bool) -> Outcome:
+        """Fit under a settled ``metric``. If it ``is_labelled``, the held rows try another."""
+        rows, honest = metric.whiten(self.rows, share), torch.as_tensor(self.held)
+        if not (is_labelled and share):
+            among = honest if self.are_tuned else None
+            return fit_coders(rows, self.targets, plan, self.device, among)
+        unseen = self._learn(plan, self.held)[0].whiten(self.rows, share)
+        return self._moved(fit_coders(unseen, self.targets, plan, self.device, honest), rows)
+
+    def _moved(self, outcome: Outcome, rows: Tensor) -> Outcome:
+        """Put ``rows`` in place of those that ``outcome`` was tried on."""
+        (tried,) = outcome.coders
+        (coder,) = _fit_like(tried, rows, self.targets, self.device).coders
+        coder.transform, coder.sharpness = tried.transform, tried.sharpness
+        return replace(outcome, coders=[coder])
 
     def _learn(self, plan: Plan, held: np.ndarray) -> tuple[Metric, list[float]]:
         unit = unit_rows(self.rows, working_dtype(*self.rows.shape))

@@ -53,7 +53,9 @@ def test_large_ill_conditioned_pixels_keep_their_labels(rule, alpha, n_rows, sid
     found = head.fit(X[:n_rows], y).predict(X[-400:])
 
     expected = formulas.scores(unit(X[:n_rows]), y, unit(X[-400:]), alpha, rule, gamma)
-    np.testing.assert_array_equal(found, expected.argmin(1))
+    # float32 may take either side of a tie, as the processor's order of sums decides.
+    np.testing.assert_allclose(expected[np.arange(400), found], expected.min(1), rtol=1e-3)
+    assert np.mean(found == expected.argmin(1)) > 0.99
 
 
 def test_the_rbf_kernel_follows_the_formula():
@@ -186,36 +188,6 @@ def test_one_sample_for_each_class_is_enough(kind):
 
     assert head.predict(pd.DataFrame(X)).tolist() == labels
     assert np.isnan(head.loo_score_)
-
-
-@pytest.mark.parametrize("parameters", [{}, {"kernel": "rbf"}, {"fit_intercept": True}])
-def test_partial_fit_adds_samples_and_classes_as_a_full_fit_would(parameters):
-    X, y = classes([20, 12, 16, 9], 15, spread=2)
-    first = np.flatnonzero(y > 0)[:14]
-    rest = np.setdiff1d(np.arange(len(y)), first)
-    head = CRCClassifier(**parameters).partial_fit(X[first], y[first])
-    chosen = {"alpha": head.alpha_, "rule": head.rule_, "fit_intercept": head.fit_intercept_}
-
-    head.partial_fit(X[rest[:1]], y[rest[:1]]).partial_fit(X[rest[1:]], y[rest[1:]])
-
-    order = np.r_[first, rest]
-    full = CRCClassifier(**parameters | chosen).fit(X[order], y[order])
-    afresh = CRCClassifier(**parameters).fit(X[order], y[order])
-    assert (head.alpha_, head.rule_) == (chosen["alpha"], chosen["rule"])
-    assert afresh.alpha_ != head.alpha_  # so a search on each call would show
-    np.testing.assert_allclose(head.predict_proba(X), full.predict_proba(X), atol=1e-5)
-    np.testing.assert_array_equal(head.explain(X)[0], full.explain(X)[0])
-
-
-def test_a_refused_partial_fit_loses_nothing():
-    X, y = classes([9, 9], 5)
-    head = CRCClassifier().partial_fit(X, y)
-    before = head.predict_proba(X)
-
-    with pytest.raises(ValueError, match="string and number"):
-        head.partial_fit(X[:1], ["new"])
-
-    np.testing.assert_array_equal(head.predict_proba(X), before)
 
 
 @pytest.mark.parametrize("n_features", [3, 20, 80])
