@@ -11,6 +11,7 @@ from crckit.collaborative.coder import Coder
 from crckit.collaborative.confidence import transformed
 from crckit.collaborative.layer import CollaborativeLayer
 from crckit.collaborative.metric import Metric
+from crckit.collaborative.selection import LEAST_WEIGHT
 from crckit.training.objective import Objective
 
 SOLVES_PER_EPOCH = 16
@@ -25,13 +26,13 @@ class FeatureBank(nn.Module):
 
     rows: Tensor
     targets: Tensor
-    class_weights: Tensor
+    weights: Tensor
 
-    def fill(self, rows: Tensor, targets: Tensor, frozen: Coder) -> None:
+    def fill(self, rows: Tensor, targets: Tensor, weights: Tensor, frozen: Coder) -> None:
         """Start from the ``frozen`` classifier's features, settings and temperature."""
         self.register_buffer("rows", F.normalize(rows))
         self.register_buffer("targets", targets, persistent=False)
-        self.register_buffer("class_weights", frozen.scales.to(rows).square())
+        self.register_buffer("weights", weights.to(rows).clamp(min=LEAST_WEIGHT))
         self.layer = CollaborativeLayer(frozen.alpha, frozen.gamma, frozen.rule)
         self.transform = frozen.transform
         self.log_sharpness = nn.Parameter(torch.tensor(math.log(frozen.sharpness * SOFTENING)))
@@ -42,7 +43,7 @@ class FeatureBank(nn.Module):
         self._share = share
 
     def refresh(self) -> None:
-        self.layer.bind(self.whitened(self.rows), self.targets, class_weights=self.class_weights)
+        self.layer.bind(self.whitened(self.rows), self.targets, sample_weight=self.weights)
 
     def whitened(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):

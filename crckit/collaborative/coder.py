@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crckit.collaborative import rules
 from crckit.collaborative.confidence import transformed
-from crckit.collaborative.dictionary import Dictionary, unit_rows
+from crckit.collaborative.dictionary import Dictionary, atom_scales, unit_rows
 from crckit.collaborative.solvers import Solver, solve
 
 
@@ -29,6 +29,7 @@ class Coder:
     sharpness: float
     robust_steps: int = 10
     robust_floor: float = 1e-4  # ε: the least residual that a feature is weighted by
+    sample_weight: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.solvers: dict[torch.device, Solver] = {}
@@ -46,10 +47,14 @@ class Coder:
         expected = (n_rows, n_features + bool(self.intercept)), (n_rows,), (n_classes,)
         return shapes == expected and self.targets.unique().tolist() == list(range(n_classes))
 
+    @property
+    def atom_scales(self) -> Tensor:
+        return atom_scales(self.scales, self.targets, self.sample_weight)
+
     def solver(self, device: torch.device) -> Solver:
         if device not in self.solvers:
             atoms, targets, scales = (t.to(device) for t in (self.atoms, self.targets, self.scales))
-            dictionary = Dictionary(atoms, targets, scales, self.kernel_gamma)
+            dictionary = Dictionary(atoms, targets, scales, self.kernel_gamma, self.sample_weight)
             self.solvers[device] = solve(dictionary, self.alpha, self.gamma)
             dictionary.forget_products()
         return self.solvers[device]
@@ -68,13 +73,12 @@ class Coder:
     def weights(self, rows: Tensor) -> Tensor:
         """Give the (n_rows, n_atoms) weights of the unit training rows in each row's code."""
         solver = self.solver(rows.device)
-        dictionary = solver.dictionary
         codes = solver.codes(self._drivers(rows).to(solver.dtype))
-        return codes.T * dictionary.scales[dictionary.targets]
+        return codes.T * solver.dictionary.atom_scales
 
     def training_rows(self) -> Tensor:
         """The rows that made the atoms; at unit length if there is no intercept."""
-        rows = self.atoms / self.scales[self.targets, None]
+        rows = self.atoms / self.atom_scales[:, None]
         return rows[:, :-1] * (self.intercept / rows[:, -1:]) if self.intercept else rows
 
     def _queries(self, rows: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from crckit.base.calibration import fit_sharpness
 from crckit.collaborative.rules import TINY
+from crckit.collaborative.trials import Trials
 
 TRANSFORMS = ("standard", "sqrt", "log")
 _MIN_STANDARDISED_CLASSES = 4  # two scores always standardise to ±1, and three keep little more
@@ -20,18 +21,19 @@ def transformed(scores: Tensor, transform: str) -> Tensor:
 
 
 def calibrate(
-    scores: Tensor, targets: Tensor, weights: Tensor, transforms: tuple[str, ...] = TRANSFORMS
+    scores: Tensor, trials: Trials, transforms: tuple[str, ...] = TRANSFORMS
 ) -> tuple[str, float]:
     """Choose the transform and the inverse temperature with the least log loss.
 
-    ``weights`` sum to one. As in Platt scaling, the labels are smoothed by 1 / (n + 2), so that
-    queries that are all right do not drive the temperature to zero.
+    As in Platt scaling, the labels are smoothed by 1 / (n + 2), so that queries that are all right
+    do not drive the temperature to zero.
     """
     if scores.shape[1] < _MIN_STANDARDISED_CLASSES:
         transforms = tuple(name for name in transforms if name != "standard")
     if not len(scores):  # no class has a second sample to test on
         return transforms[0], 1.0
     logits = torch.stack([transformed(scores, name) for name in transforms])
-    sharpness, losses = fit_sharpness(logits, targets, weights, smoothing=1 / (len(scores) + 2))
+    smoothing = 1 / (trials.n_distinct + 2)
+    sharpness, losses = fit_sharpness(logits, trials.targets, trials.weights, smoothing)
     best = int(losses.nan_to_num(torch.inf).argmin())
-    return transforms[best], float(sharpness[best])
+    return transforms[best], float(f"{sharpness[best]:.4g}")  # further digits are rounding

@@ -36,6 +36,11 @@ def unit_rows(rows: Tensor, dtype: torch.dtype, intercept: float = 0.0) -> Tenso
     return (rows / lengths.clamp(min=tiny)).to(dtype)
 
 
+def atom_scales(scales: Tensor, targets: Tensor, sample_weight: Tensor | None) -> Tensor:
+    """What each row is multiplied by. One atom of √k times a row acts as k copies of it."""
+    return scales[targets] * (1 if sample_weight is None else sample_weight.sqrt().to(scales))
+
+
 def gram(rows: Tensor) -> Tensor:
     return rows @ rows.T
 
@@ -46,18 +51,25 @@ class Dictionary:
     Parameters
     ----------
     atoms : Tensor of shape (n_atoms, n_features)
-        Each is a training row times its class's scale.
+        Each is a training row times its :func:`atom_scales`.
     targets : Tensor of shape (n_atoms,)
     scales : Tensor of shape (n_classes,)
     kernel_gamma : float
         Rows are compared by ``exp(−kernel_gamma ‖x − y‖²)``, or by ``x·y`` if it is 0.
+    sample_weight : Tensor of shape (n_atoms,) or None
     """
 
     def __init__(
-        self, atoms: Tensor, targets: Tensor, scales: Tensor, kernel_gamma: float = 0.0
+        self,
+        atoms: Tensor,
+        targets: Tensor,
+        scales: Tensor,
+        kernel_gamma: float = 0.0,
+        sample_weight: Tensor | None = None,
     ) -> None:
         self.atoms, self.targets, self.kernel_gamma = atoms, targets, kernel_gamma
-        self.scales = scales.to(atoms)
+        self.scales, self.sample_weight = scales.to(atoms), sample_weight
+        self.atom_scales = atom_scales(self.scales, targets, sample_weight)
         self.n_classes = len(scales)
         self.classes, self.sizes = targets.unique_consecutive(return_counts=True)  # as they lie
         self.places = self.classes.argsort()  # where each class lies
@@ -71,19 +83,24 @@ class Dictionary:
         pieces = values.split([count * size for count, size in self.buckets])
         return [p.unflatten(0, shape) for p, shape in zip(pieces, self.buckets, strict=True)]
 
+    def class_weights(self) -> Tensor:
+        """The total weight of each class's rows, in float64."""
+        totals = [block.sum(1) for block in self.by_class(self.atom_scales.double().square())]
+        return torch.cat(totals)[self.places]
+
     def each_class(self) -> Iterator[Tensor]:
         return iter(self.atoms.split(self.sizes.tolist()))
 
     def rows(self, positions: Tensor) -> Tensor:
         """The training rows at ``positions``, without their scales."""
-        return self.atoms[positions] / self.scales[self.targets[positions], None]
+        return self.atoms[positions] / self.atom_scales[positions, None]
 
     def similarities(self, queries: Tensor) -> Tensor:
         """Compare every atom with every query: (n_atoms, n_queries), in the queries' dtype."""
         products = self.atoms_as(queries.dtype) @ queries.T
         if not self.kernel_gamma:
             return products
-        scales = self.scales[self.targets, None].to(queries.dtype)
+        scales = self.atom_scales[:, None].to(queries.dtype)
         distances = self._squared_lengths + queries.square().sum(1) - 2 * products / scales
         return (-self.kernel_gamma * distances.clamp(min=0).to(queries.dtype)).exp() * scales
 
@@ -99,7 +116,7 @@ class Dictionary:
         """G: the (n_atoms, n_atoms) similarities between atoms."""
         if ("gram", dtype) not in self._products:
             if self.kernel_gamma:
-                scales = self.scales[self.targets].to(dtype)
+                scales = self.atom_scales.to(dtype)
                 result = self.similarities(self.atoms_as(dtype) / scales[:, None]) * scales
             else:
                 result = gram(self.atoms_as(dtype))
@@ -133,7 +150,7 @@ class Dictionary:
 
     @functools.cached_property
     def _squared_lengths(self) -> Tensor:
-        return (self.atoms.double().square().sum(1) / self.scales[self.targets] ** 2)[:, None]
+        return (self.atoms.double().square().sum(1) / self.atom_scales**2)[:, None]
 
 
 def _scatter(atoms: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from crckit.collaborative.dictionary import gram
 from crckit.collaborative.metric import Metric, in_own_span
 
 _SHRINKAGE = 1.0
@@ -17,20 +18,26 @@ _ROWS_AT_ONCE = 2**14
 _NO_SPREAD = 1e-10  # of unit rows: this much is rounding
 
 
-def discriminant(rows: Tensor, targets: Tensor) -> Metric:
+def discriminant(rows: Tensor, targets: Tensor, sample_weight: Tensor | None = None) -> Metric:
     """Learn Σ from unit ``rows``."""
     n_features = rows.shape[1]
     rows, span = in_own_span(rows)
     _, targets, sizes = targets.unique(return_inverse=True, return_counts=True)
-    means = F.embedding_bag(
-        targets.argsort(stable=True), rows, sizes.cumsum(0) - sizes, mode="mean"
+    weights = torch.ones_like(rows[:, 0]) if sample_weight is None else sample_weight.to(rows)
+    weights, order = weights / weights.sum(), targets.argsort(stable=True)
+    sums, masses = (
+        F.embedding_bag(
+            order, values, sizes.cumsum(0) - sizes, mode="sum", per_sample_weights=weights[order]
+        )
+        for values in (rows, torch.ones_like(rows[:, :1]))
     )
-    pieces = zip(rows.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True)
-    within = torch.stack([_scatter(some - means[own]) for some, own in pieces]).sum(0)
-    between = _scatter((means - rows.mean(0)) * sizes[:, None].sqrt())
+    means = sums / masses.clamp(min=torch.finfo(rows.dtype).tiny)
+    pieces = zip(*(part.split(_ROWS_AT_ONCE) for part in (rows, targets, weights)), strict=True)
+    within = torch.stack([_scatter(some - means[own], w) for some, own, w in pieces]).sum(0)
+    between = _scatter(means - sums.sum(0), masses[:, 0])
 
     def relative_power(scatter: Tensor, shift: float, exponent: float) -> Tensor:
-        spectrum, basis = torch.linalg.eigh(scatter / len(rows))
+        spectrum, basis = torch.linalg.eigh(scatter)
         mean = spectrum.sum().clamp(min=_NO_SPREAD) / n_features
         return basis * (spectrum.clamp(min=0) / mean + shift) ** exponent @ basis.T
 
@@ -42,5 +49,5 @@ def discriminant(rows: Tensor, targets: Tensor) -> Metric:
     return Metric(basis.cpu(), (1 / precisions).to(rows.dtype).cpu(), unseen)
 
 
-def _scatter(offsets: Tensor) -> Tensor:
-    return (offsets.T @ offsets).double()
+def _scatter(offsets: Tensor, weights: Tensor) -> Tensor:
+    return gram((offsets * weights.sqrt()[:, None]).T).double()

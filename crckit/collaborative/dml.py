@@ -16,7 +16,7 @@ from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
 from crckit.base.copies import hold_out_with_copies
-from crckit.base.head import Head
+from crckit.base.familiarity import Familiarity
 from crckit.base.inputs import Features
 from crckit.collaborative.bank import BankObjective, FeatureBank
 from crckit.collaborative.crc import CRCClassifier
@@ -26,7 +26,7 @@ from crckit.collaborative.growth import GrowingHead
 from crckit.collaborative.head import CollaborativeHead
 from crckit.collaborative.metric import Metric, settle
 from crckit.collaborative.procrc import ProCRCClassifier
-from crckit.collaborative.selection import fit_coders
+from crckit.collaborative.selection import Outcome, fit_coders
 from crckit.collaborative.whitening import MetricSearch, cross_fitted_classes
 from crckit.training.head import TrainableHead
 from crckit.training.tuning import will_fine_tune
@@ -43,7 +43,8 @@ TUNING_SHARE = 0.5
 _FROZEN_HELD_FRACTION = 0.3  # these rows still serve as atoms, so holding many costs little
 _ROWS_TO_CHOOSE_ALPHA = 500  # with fewer held out, the frozen features' choice is the surer
 _TUNING_ITERATIONS = 2  # of Σ on each pass
-_PLAIN_INPUT = {"extractor_fingerprint": None, "feature_names": None}  # as the classifier sees it
+# The classifier sees a plain array, and leaves these to the head.
+_PLAIN_INPUT = dict.fromkeys(["extractor_fingerprint", "feature_names", "held_out", "familiarity"])
 
 
 @estimator
@@ -143,9 +144,8 @@ class MetricLearningHead(TrainableHead, GrowingHead):
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
         self.fine_tuned_ = will_fine_tune(self, features)
         self.backbone_, self.history_, self.metric_kind_ = None, [], self.metric
-        self.classifier_ = self._new_classifier(len(targets))
-        Head.set_state(self.classifier_, Head.get_state(self) | _PLAIN_INPUT)
-        plan, held = self.classifier_.plan(targets), np.arange(0)
+        self._start_classifier(len(targets))
+        plan, held = self.classifier_.plan(targets, self.row_weights_), np.arange(0)
         is_labelled = self.metric == "discriminant"
         shares = SHARES[self.metric] if self.metric_share == "auto" else (float(self.metric_share),)
         if plan.kernel_gamma != 0 and shares[0]:
@@ -158,16 +158,19 @@ class MetricLearningHead(TrainableHead, GrowingHead):
             assert self.backbone_ is not None
             features = features.with_backbone(self.backbone_)
         rows = features.view("whole")
-        if not self.fine_tuned_ and (is_labelled or shares[1:]):
+        if self.fine_tuned_:  # while the rows are at hand, to save a pass of the backbone
+            self.familiarity_ = Familiarity.of(self.summarise(rows), targets)
+        elif is_labelled or shares[1:]:
             seed = draw_seed(self.random_state)
-            _, held = hold_out_with_copies(rows, targets, _FROZEN_HELD_FRACTION, seed)
+            order = rows[:, 0].argsort(stable=True).numpy()  # so that shuffling changes nothing
+            _, held = hold_out_with_copies(rows[order], targets[order], _FROZEN_HELD_FRACTION, seed)
+            held = np.sort(order[held])
         search = self._search(rows, targets, held, device)
         choice = search.choose(plan, shares)
         choice = search.with_every_label(plan, choice) if is_labelled else choice
         self.sigma_, self.objective_history_, self.metric_share_, outcome = choice
         self.held_rows_: np.ndarray | None = held
-        self.classifier_.keep(outcome)
-        self._show_results()
+        self._keep(outcome)
 
     def logits(self, features: Tensor) -> Tensor:
         return self.classifier_.logits(self._whitened(features))
@@ -175,17 +178,19 @@ class MetricLearningHead(TrainableHead, GrowingHead):
     def embed(self, features: Tensor) -> Tensor:
         return self.sigma_.power(unit_rows(features, features.dtype), -0.5)
 
-    def score_samples(self, X: Any) -> np.ndarray:
-        """Give minus the best class's squared residual: low for a row of no known class."""
-        return self._ask("score_samples", X)
+    def familiarity(self, features: Tensor) -> Tensor:
+        if self.familiarity_ is not None:
+            return super().familiarity(features)
+        return self.classifier_.familiarity(self._whitened(features))
 
     def explain(self, X: Any, n_samples: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """As :meth:`CollaborativeHead.explain`, under the metric."""
-        return self._ask("explain", X, n_samples)
-
-    def training_labels(self) -> np.ndarray:
-        check_is_fitted(self)
-        return self.classifier_.training_labels()
+        rows = self.map_batches(X, self._whitened)
+        return (
+            copy.copy(self.classifier_)
+            .set_params(device=self._device_for(X))
+            .explain(rows, n_samples)
+        )
 
     @standard_torch()
     def loo_predict(self) -> np.ndarray:
@@ -202,7 +207,7 @@ class MetricLearningHead(TrainableHead, GrowingHead):
         best = cross_fitted_classes(
             base.coders_[0], self.sigma_, share, resolve_device(self.device)
         )
-        return self.classes_[best.numpy()[base.atom_rows_.argsort()]]
+        return self._by_row(best.numpy()[base.atom_rows_.argsort()])
 
     def get_state(self) -> dict[str, Any]:
         own = super().get_state()
@@ -226,39 +231,45 @@ class MetricLearningHead(TrainableHead, GrowingHead):
         self, module: FeatureBank, features: Tensor, targets: Tensor, weights: Tensor
     ) -> None:
         labels = targets.cpu().numpy()
+        # These hold the class weights too, and average one; the penalty is for the user's scale.
+        weights = weights * (1 if self.row_weights_ is None else self.row_weights_.mean())
         plan = replace(
-            self.classifier_.plan(labels), fit_intercept=False, kernel_gamma=0.0, robust=False
+            self.classifier_.plan(labels, weights.cpu().double().numpy()),
+            class_weights=torch.ones(len(self.classes_)),
+            fit_intercept=False,
+            kernel_gamma=0.0,
+            robust=False,
         )
-        module.fill(
-            features, targets, fit_coders(features, labels, plan, features.device).coders[0]
-        )
+        (frozen,) = fit_coders(features, labels, plan, features.device).coders
+        module.fill(features, targets, weights, frozen)
 
     def objective(self, module: FeatureBank) -> BankObjective:
         learn = partial(self._learn_metric, most=min(self.max_iter, _TUNING_ITERATIONS))
 
         def settle_bank(rows: Tensor, targets: Tensor) -> Metric:
             everyone, layer = torch.ones_like(targets, dtype=torch.bool), module.layer
-            return learn(rows, targets, everyone, layer.alpha, layer.gamma)[0]
+            weights = None if self.row_weights_ is None else module.weights
+            return learn(rows, targets, weights, everyone, layer.alpha, layer.gamma)[0]
 
         share = TUNING_SHARE if self.metric_share == "auto" else float(self.metric_share)
         return BankObjective(module, self.label_smoothing, self.loss, settle_bank, share)
 
     def _grow(self, new_rows: Tensor, targets: np.ndarray, device: torch.device) -> None:
-        base, share = copy.copy(self.classifier_), self.metric_share_
-        base.classes_, (old,) = self.classes_, base.coders_
+        base, share = self.classifier_, self.metric_share_
+        (old,) = base.coders_
         rows = self.sigma_.whiten(base.rows_with(self._whitened(new_rows)), -share)
         held = np.arange(0)  # an old file does not say which rows were held out
         if self.held_rows_ is not None:
             held = self.held_rows_ = np.r_[self.held_rows_, len(old.targets) : len(targets)]
-        plan, is_labelled = base.plan(targets).settled_as(old), self.metric_kind_ == "discriminant"
+        self._start_classifier()
+        plan = self.classifier_.plan(targets, self.row_weights_).settled_as(old)
+        is_labelled = self.metric_kind_ == "discriminant"
         outcome = self._search(rows, targets, held, device).under(
             plan, self.sigma_, share, is_labelled
         )
         if not len(outcome.trials):
             outcome.coders[0].transform, outcome.coders[0].sharpness = old.transform, old.sharpness
-        base.keep(outcome)
-        self.classifier_ = base
-        self._show_results()
+        self._keep(outcome)
 
     def _search(
         self, rows: Tensor, targets: np.ndarray, held: np.ndarray, device: torch.device
@@ -274,12 +285,20 @@ class MetricLearningHead(TrainableHead, GrowingHead):
         return self.base_method(**parameters)
 
     def _learn_metric(
-        self, rows: Tensor, targets: Tensor, is_known: Tensor, alpha: float, gamma: float, most: int
+        self,
+        rows: Tensor,
+        targets: Tensor,
+        weights: Tensor | None,
+        is_known: Tensor,
+        alpha: float,
+        gamma: float,
+        most: int,
     ) -> tuple[Metric, list[float]]:
         if self.metric_kind_ == "discriminant":
-            return discriminant(rows[is_known], targets[is_known]), []
+            weights = None if weights is None else weights.to(rows)[is_known]
+            return discriminant(rows[is_known], targets[is_known], weights), []
         penalty = float(self.metric_penalty)
-        return settle(rows, targets, is_known, alpha, gamma, penalty, most, self.tol)
+        return settle(rows, targets, weights, is_known, alpha, gamma, penalty, most, self.tol)
 
     def _whitened(self, rows: Tensor) -> Tensor:
         return self.sigma_.whiten(rows, self.metric_share_)
@@ -287,10 +306,21 @@ class MetricLearningHead(TrainableHead, GrowingHead):
     def _class_scores(self, features: Tensor) -> Tensor:
         return self.classifier_._class_scores(self._whitened(features))
 
-    def _ask(self, method: str, X: Any, *arguments: Any) -> Any:
-        rows = self.map_batches(X, self._whitened)
-        classifier = copy.copy(self.classifier_).set_params(device=self._device_for(X))
-        return getattr(classifier, method)(rows, *arguments)
+    def _targets(self) -> np.ndarray:
+        return self.classifier_._targets()
+
+    def _keep(self, outcome: Outcome) -> None:
+        saw_labels = self.fine_tuned_ or (
+            self.metric_share_ and self.metric_kind_ == "discriminant"
+        )
+        self.classifier_.keep(outcome, "held-out rows" if saw_labels else "leave-one-out")
+        self.held_out_ = self.classifier_.held_out_
+        self._show_results()
+
+    def _start_classifier(self, n_rows: int = 0) -> None:
+        """Give the base method this head's classes and rows, to be fitted to."""
+        self.classifier_ = self._new_classifier(n_rows)
+        GrowingHead.set_state(self.classifier_, GrowingHead.get_state(self) | _PLAIN_INPUT)
 
     def _show_results(self) -> None:
         base = self.classifier_

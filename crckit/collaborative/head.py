@@ -11,6 +11,7 @@ from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
 from crckit.base.head import CLASS_WEIGHT
+from crckit.base.held_out import HeldOut
 from crckit.base.inputs import Features
 from crckit.base.labels import class_weights
 from crckit.collaborative.coder import Coder
@@ -28,7 +29,8 @@ _EXPLAINED_VALUES = 2**24
 class CollaborativeHead(GrowingHead):
     """The base of CRC, ProCRC and PCRC. Rows are scaled to unit length and are not centred.
 
-    A class's rows are then scaled by the root of its weight.
+    A class's rows are then scaled by the root of its weight, and each row by the root of its
+    ``sample_weight``, so that a weight of k acts as k copies.
 
     Attributes
     ----------
@@ -70,18 +72,17 @@ class CollaborativeHead(GrowingHead):
         check_option("fit_intercept", self.fit_intercept, "auto", True, False)
 
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
-        self.keep(fit_coders(features.view(self.view), targets, self.plan(targets), device))
+        plan = self.plan(targets, self.row_weights_)
+        self.keep(fit_coders(features.view(self.view), targets, plan, device))
 
     def logits(self, features: Tensor) -> Tensor:
         return self._pooled_logits(coder.scores(rows) for coder, rows in self._pairs(features))
 
-    def score_samples(self, X: Any) -> np.ndarray:
-        """Give minus the best class's squared residual: low for a row of no known class."""
-
-        def score(batch: Tensor) -> Tensor:
-            return -self._average(c.residuals(rows).amin(1) for c, rows in self._pairs(batch))
-
-        return self.map_batches(X, score)
+    def familiarity(self, features: Tensor) -> Tensor:
+        if self.familiarity_ is not None:
+            return super().familiarity(features)
+        # A file of format 1 scores by the best class's squared residual.
+        return -self._average(c.residuals(rows).amin(1) for c, rows in self._pairs(features))
 
     def explain(self, X: Any, n_samples: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """Find the training samples that do most to rebuild each row of ``X``.
@@ -103,11 +104,7 @@ class CollaborativeHead(GrowingHead):
             return torch.stack([atoms.double(), weights.gather(1, atoms).double()], dim=1)
 
         found = self.map_batches(X, largest, max(1, _EXPLAINED_VALUES // len(self.atom_rows_)))
-        return self.atom_rows_[found[:, 0].astype(int)], found[:, 1]
-
-    def training_labels(self) -> np.ndarray:
-        check_is_fitted(self)
-        return self.classes_[self.coders_[0].targets.numpy()[self.atom_rows_.argsort()]]
+        return self._row_numbers()[self.atom_rows_[found[:, 0].astype(int)]], found[:, 1]
 
     @standard_torch()
     def loo_predict(self) -> np.ndarray:
@@ -122,7 +119,7 @@ class CollaborativeHead(GrowingHead):
             scores = (trials.scores(c.solver(device), (c.rule,))[0] for c in self.coders_)
             rows = self.atom_rows_[trials.positions.cpu().numpy()]
             predicted[rows] = self._pooled_logits(scores).argmax(1).cpu().numpy()
-        return self.classes_[predicted]
+        return self._by_row(predicted)
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {
@@ -153,25 +150,38 @@ class CollaborativeHead(GrowingHead):
         ((coder, rows),) = self._pairs(features)
         return -coder.scores(rows)
 
-    def plan(self, targets: np.ndarray) -> Plan:
+    def plan(self, targets: np.ndarray, sample_weight: np.ndarray | None = None) -> Plan:
         """Turn the parameters into what :func:`fit_coders` takes."""
+        by_class = class_weights(self.class_weight, self.classes_, targets, sample_weight)
         return Plan(
             alpha=None if self.alpha == "auto" else float(self.alpha),
-            class_weights=torch.as_tensor(class_weights(self.class_weight, self.classes_, targets)),
+            class_weights=torch.as_tensor(by_class),
+            sample_weight=None if sample_weight is None else torch.as_tensor(sample_weight),
             fit_intercept=None if self.fit_intercept == "auto" else bool(self.fit_intercept),
             **self._method(),
         )
 
-    def keep(self, outcome: Outcome) -> None:
-        """Become the classifier that :func:`fit_coders` found."""
+    def keep(self, outcome: Outcome, method: str = "leave-one-out") -> None:
+        """Become the classifier that :func:`fit_coders` found by trials of this ``method``."""
         self._use(outcome.coders, outcome.order.numpy())
         trials = outcome.trials
         self._fit_pooling(outcome)
-        pooled = self._pooled_logits(outcome.scores) if len(trials) else None
-        self.loo_score_ = np.nan if pooled is None else trials.accuracy(-pooled)
+        self.loo_score_, self.held_out_ = np.nan, None
+        if not len(trials):
+            return
+        logits, coder = self._pooled_logits(outcome.scores), self.coders_[0]
+        self.loo_score_ = trials.accuracy(-logits)
+        if not coder.robust:  # the trials are the plain form's, and do not vouch for this one
+            targets = trials.targets.cpu()
+            shares = trials.weights.cpu() / coder.scales[targets].double().square()
+            probabilities = logits.float().softmax(1).cpu().numpy()
+            self.held_out_ = HeldOut(probabilities, targets.numpy(), method, shares.numpy())
+
+    def _targets(self) -> np.ndarray:
+        return self.coders_[0].targets.numpy()[self.atom_rows_.argsort()]
 
     def _grow(self, new_rows: Tensor, targets: np.ndarray, device: torch.device) -> None:
-        plan = self.plan(targets).settled_as(self.coders_[0])
+        plan = self.plan(targets, self.row_weights_).settled_as(self.coders_[0])
         self.keep(fit_coders(self.rows_with(new_rows), targets, plan, device))
 
     def rows_with(self, new_rows: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from crckit.base.checks import check_number, check_option
-from crckit.collaborative.dictionary import Dictionary, class_order
+from crckit.collaborative.dictionary import Dictionary, atom_scales, class_order
 from crckit.collaborative.rules import class_scores
 from crckit.collaborative.solvers import Solver, solve
 
@@ -50,6 +50,7 @@ class CollaborativeLayer(nn.Module):
         targets: Tensor,
         metric: Tensor | None = None,
         class_weights: Tensor | None = None,
+        sample_weight: Tensor | None = None,
     ) -> Self:
         """Factorise (n_atoms, n_features) ``atoms`` of classes 0 to K − 1, under Σ = ``metric``."""
         if len(atoms) != len(targets) or not targets.bincount().all():
@@ -61,7 +62,9 @@ class CollaborativeLayer(nn.Module):
             scales = torch.ones(int(targets.max()) + 1) if class_weights is None else class_weights
             rows = self._whitened(atoms[order].to(torch.promote_types(atoms.dtype, torch.float32)))
             scales, targets = scales.to(rows).sqrt(), targets[order]
-            dictionary = Dictionary(rows * scales[targets, None], targets, scales)
+            weights = None if sample_weight is None else sample_weight[order]
+            rows = rows * atom_scales(scales, targets, weights)[:, None]
+            dictionary = Dictionary(rows, targets, scales, sample_weight=weights)
             self._solver = solve(dictionary, self.alpha, self.gamma)
         return self
 

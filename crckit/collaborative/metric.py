@@ -17,6 +17,7 @@ from crckit.collaborative.trials import make_trials, pick_rows
 MAX_ROWS = 8192  # more rows sharpen Σ too little to pay for
 FLOOR = 0.1  # of the mean eigenvalue
 _LEAST_FLOOR = 1e-6  # Σ's scale multiplies λ, which must not vanish
+_ROUNDING = 1e-12  # of the largest eigenvalue; copies of a row add such directions to the span
 _QUERIES_AT_ONCE = 1024
 
 
@@ -57,6 +58,7 @@ def in_own_span(rows: Tensor) -> tuple[Tensor, Tensor | None]:
 def settle(
     rows: Tensor,
     targets: Tensor,
+    sample_weight: Tensor | None,
     is_query: Tensor,
     alpha: float,
     gamma: float,
@@ -71,6 +73,8 @@ def settle(
     rows, targets, scales = rows[chosen], targets[chosen], rows.new_ones(n_classes)
     positions = is_query[chosen].nonzero()[:, 0]
     groups = make_trials(Dictionary(rows, targets, scales), positions, every_row=True).groups
+    if sample_weight is not None:  # as an atom and as a query, such a row counts as its copies do
+        rows = rows * sample_weight.to(rows)[chosen, None].sqrt()
     rows, span = in_own_span(rows)  # every residual lies there
 
     def scatter_and_cost(metric: Metric) -> tuple[Tensor, float]:
@@ -88,7 +92,9 @@ def settle(
     for _ in range(max_iter):
         spectrum, basis = torch.linalg.eigh(scatter)
         values = (spectrum.clamp(min=0) / (2 * penalty)) ** (1 / 3)
-        floor = max(FLOOR * float(values.mean()), _LEAST_FLOOR)
+        floor = max(
+            FLOOR * float(values[spectrum >= _ROUNDING * spectrum[-1]].mean()), _LEAST_FLOOR
+        )
         floor = min(floor, metric.floor) if costs else floor  # were it to rise, J could too
         metric = Metric(basis.T[values > floor], values[values > floor], floor)
         scatter, cost = scatter_and_cost(metric)

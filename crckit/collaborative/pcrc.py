@@ -96,7 +96,7 @@ class PCRCClassifier(RidgeCodedHead):
         weights, _ = nnls(system, np.append(np.zeros(len(system) - 1), _SUM_TO_ONE))
         self.layer_weights_ = weights / weights.sum()
         scores = (-self._pooled_logits(outcome.scores)).exp()
-        _, self.sharpness_ = calibrate(scores, trials.targets, trials.weights, ("log",))
+        _, self.sharpness_ = calibrate(scores, trials, ("log",))
 
     def _soften_votes(self, outcome: Outcome) -> None:
         """Weak regions pool better with softer votes, which let each back several classes."""

@@ -8,7 +8,13 @@ from torch import Tensor
 
 from crckit.collaborative.coder import Coder
 from crckit.collaborative.confidence import TRANSFORMS, calibrate
-from crckit.collaborative.dictionary import Dictionary, class_order, unit_rows, working_dtype
+from crckit.collaborative.dictionary import (
+    Dictionary,
+    atom_scales,
+    class_order,
+    unit_rows,
+    working_dtype,
+)
 from crckit.collaborative.solvers import cheapest_form, solve
 from crckit.collaborative.trials import Trials, make_trials, pick_rows
 from extractors.runtime.memory import explain_out_of_memory
@@ -20,7 +26,7 @@ _SEARCHED_REGIONS = 6
 _INTERCEPT_ROWS, _INTERCEPT_ALPHAS = 600, (0.01, 1.0)
 _INTERCEPT_GAIN = 0.025  # where it is needed it gains far more; less is usually chance
 _TIE = 1e-4
-_LEAST_CLASS_WEIGHT = 1e-12
+LEAST_WEIGHT = 1e-12
 _CHUNK_VALUES = 2**22
 
 
@@ -36,6 +42,13 @@ class Plan:
     kernel_gamma: float | None = 0.0
     robust: bool = False
     alphas: tuple[float, ...] = ALPHAS
+    sample_weight: Tensor | None = None  # float64, on the CPU
+
+    @property
+    def weight_unit(self) -> float:
+        """The power of ten nearest the mean weight. Penalties are tried in proportion to it."""
+        weights = self.sample_weight
+        return 1.0 if weights is None else 10.0 ** round(float(weights.mean().log10()))
 
     def settled_as(self, coder: Coder) -> Plan:
         """Leave to the trials nothing that ``coder`` has chosen, but its calibration."""
@@ -77,7 +90,9 @@ def fit_coders(
             plan, fit_intercept=_prefers_intercept(regions[:, -1], targets, plan, device)
         )
     order = class_order(targets)
-    intercepts = [_intercept(rows) if plan.fit_intercept else 0.0 for rows in regions.unbind(1)]
+    intercepts = [
+        _intercept(rows, plan) if plan.fit_intercept else 0.0 for rows in regions.unbind(1)
+    ]
     dictionaries = [
         build_dictionary(rows, targets, order, plan, intercept, device)
         for rows, intercept in zip(regions.unbind(1), intercepts, strict=True)
@@ -109,7 +124,8 @@ def fit_coders(
             plan.gamma,
             plan.rules[best],
             plan.robust,
-            *calibrate(by_rule[best], trials.targets, trials.weights, transforms),
+            *calibrate(by_rule[best], trials, transforms),
+            sample_weight=dictionary.sample_weight,
         )
         coder.solvers[device] = solver
         coders.append(coder)
@@ -122,58 +138,67 @@ def build_dictionary(
     """Sort, normalise and weight ``rows``, a piece at a time so that one copy is enough."""
     n_rows, width = len(rows), rows.shape[1] + bool(intercept)
     dtype = working_dtype(n_rows, width if plan.kernel_gamma == 0 else max(width, n_rows))
-    scales = plan.class_weights.clamp(min=_LEAST_CLASS_WEIGHT).sqrt().to(device, dtype)
+    scales = plan.class_weights.clamp(min=LEAST_WEIGHT).sqrt().to(device, dtype)
     sorted_targets = targets[order].to(device)
     atoms = torch.empty(n_rows, width, dtype=dtype, device=device)
     size = max(1, _CHUNK_VALUES // width)
     for piece, chosen in zip(atoms.split(size), order.split(size), strict=True):
         piece.copy_(unit_rows(rows.index_select(0, chosen).to(device), dtype, intercept))
-    kernel_gamma = plan.kernel_gamma
+    kernel_gamma, weights = plan.kernel_gamma, plan.sample_weight
+    if weights is not None:
+        weights = weights[order].clamp(min=LEAST_WEIGHT * plan.weight_unit)
     if kernel_gamma is None:  # one over the mean squared distance between rows
-        kernel_gamma = 1 / max(2 * float(atoms.var(0, correction=0).sum()), 1e-6)
-    atoms *= scales[sorted_targets, None]
-    return Dictionary(atoms, sorted_targets, scales, kernel_gamma)
+        kernel_gamma = 1 / max(2 * _variance(atoms, weights), 1e-6)
+    atoms *= atom_scales(scales, sorted_targets, weights)[:, None]
+    return Dictionary(atoms, sorted_targets, scales, kernel_gamma, weights)
 
 
-def _sure_gain(gains: Tensor, weights: Tensor, n_errors: float) -> float:
+def _variance(rows: Tensor, weights: Tensor | None) -> float:
+    shares = torch.ones_like(rows[:, 0]) if weights is None else weights.to(rows)
+    shares = shares / shares.sum()
+    return float(shares @ (rows - shares @ rows).square().sum(1))
+
+
+def _sure_gain(gains: Tensor, trials: Trials, n_errors: float) -> float:
     """The mean of paired differences between trials, less some standard errors."""
-    mean = weights @ gains
-    return float(mean - n_errors * torch.linalg.vector_norm(weights * (gains - mean)))
+    mean = trials.weights @ gains
+    variance = trials.repeats @ (trials.weights * (gains - mean)).square()
+    return float(mean - n_errors * variance.sqrt())
 
 
 def gain_over(first: Coder, rival: Coder, trials: Trials, device: torch.device) -> float:
     """How much better ``rival`` does on ``trials`` than ``first``, less two standard errors."""
-    if len(trials) < 2:
+    if trials.n_distinct < 1.5:
         return 0.0
     before, after = (
         trials.smooth_hits(trials.scores(coder.solver(device), (coder.rule,))[0])
         for coder in (first, rival)
     )
-    return _sure_gain(after - before, trials.weights, 2)
+    return _sure_gain(after - before, trials, 2)
 
 
 def _best_alpha(dictionaries: list[Dictionary], trials: Trials, plan: Plan) -> float:
     if not len(trials):
-        return UNTESTED_ALPHA
+        return UNTESTED_ALPHA * plan.weight_unit
     searched = np.unique(np.linspace(0, len(dictionaries) - 1, _SEARCHED_REGIONS).astype(int))
     merits = np.zeros((len(plan.alphas), len(plan.rules)))
     for region in searched:
         for row, alpha in zip(merits, plan.alphas, strict=True):
-            solver = solve(dictionaries[region], alpha, plan.gamma)
+            solver = solve(dictionaries[region], alpha * plan.weight_unit, plan.gamma)
             row += _merits(trials, trials.scores(solver, plan.rules))
     best = merits.max(1) / len(searched)
-    return plan.alphas[np.flatnonzero(best >= best.max() - _TIE)[-1]]  # a tie goes to the larger
+    return plan.weight_unit * plan.alphas[np.flatnonzero(best >= best.max() - _TIE)[-1]]
 
 
 def _merits(trials: Trials, scores: Tensor) -> list[float]:
     return [float(trials.weights @ trials.smooth_hits(s)) if len(trials) else 0.0 for s in scores]
 
 
-def _intercept(rows: Tensor) -> float:
+def _intercept(rows: Tensor, plan: Plan) -> float:
     """A constant as large as a typical row."""
     size = max(1, _CHUNK_VALUES // rows.shape[1])
-    total = sum(float(torch.linalg.vector_norm(r.double(), dim=1).sum()) for r in rows.split(size))
-    return total / len(rows) or 1.0
+    lengths = torch.cat([torch.linalg.vector_norm(r.double(), dim=1) for r in rows.split(size)])
+    return float(np.average(lengths, weights=plan.sample_weight)) or 1.0
 
 
 def _prefers_intercept(rows: Tensor, targets: Tensor, plan: Plan, device: torch.device) -> bool:
@@ -181,12 +206,13 @@ def _prefers_intercept(rows: Tensor, targets: Tensor, plan: Plan, device: torch.
     among = torch.nonzero(targets < _INTERCEPT_ROWS // 6)[:, 0]  # several rows of each class
     sample = pick_rows(targets, _INTERCEPT_ROWS, among)
     rows, targets = rows[sample], targets[sample]
-    counts = targets.bincount().double()
-    plan = replace(plan, class_weights=counts.mean() / counts)
+    weights = None if plan.sample_weight is None else plan.sample_weight[sample] / plan.weight_unit
+    counts = targets.bincount(weights).double()
+    plan = replace(plan, class_weights=counts.mean() / counts, sample_weight=weights)
     order = class_order(targets)
     plain, shifted = (
         build_dictionary(rows, targets, order, plan, constant, device)
-        for constant in (0.0, _intercept(rows))
+        for constant in (0.0, _intercept(rows, plan))
     )
     trials = make_trials(shifted, torch.arange(len(rows), device=device))
 
@@ -198,4 +224,4 @@ def _prefers_intercept(rows: Tensor, targets: Tensor, plan: Plan, device: torch.
 
     if not len(trials):
         return False
-    return _sure_gain(hits(shifted) - hits(plain), trials.weights, 1) > _INTERCEPT_GAIN
+    return _sure_gain(hits(shifted) - hits(plain), trials, 1) > _INTERCEPT_GAIN

@@ -78,10 +78,8 @@ class Solver(ABC):
         if system.dtype == torch.float32:
             condition = _spectral_norm(inverse) * _spectral_norm(system)
             if is_damped:  # D's own condition; ‖Gₖₖ‖ is at most the class's weight
-                weights = (
-                    self.dictionary.sizes * self.dictionary.scales[self.dictionary.classes] ** 2
-                )
-                condition *= 1 + self.gamma / self.alpha * float(weights.max())
+                heaviest = float(self.dictionary.class_weights().max())
+                condition *= 1 + self.gamma / self.alpha * heaviest
             if not condition < _MAX_FLOAT32_CONDITION:
                 raise _NeedsFloat64
         return inverse

@@ -13,6 +13,7 @@ from crckit.collaborative.rules import class_scores
 from crckit.collaborative.solvers import Solver
 
 _BANDWIDTH = 0.3  # of the margins' spread
+_HALF = 0.5 - 1e-9  # so that rounding does not decide between two middle values
 
 
 @dataclass
@@ -23,9 +24,14 @@ class Trials:
     targets: Tensor  # (n,)
     weights: Tensor  # (n,) sum to one, and stand for all the rows under their class weights
     groups: list[Tensor]  # the atoms that leave with each; consecutive trials of one group size
+    repeats: Tensor  # (n,) how many trials each one's group holds; together they are one's evidence
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    @property
+    def n_distinct(self) -> float:
+        return float(self.repeats.reciprocal().sum())
 
     def scores(self, solver: Solver, rules: tuple[str, ...]) -> Tensor:
         """Give (n_rules, n_trials, n_classes) scores."""
@@ -42,7 +48,8 @@ class Trials:
         logs = scores.log()
         own = logs.gather(1, self.targets[:, None])[:, 0]
         margins = logs.scatter(1, self.targets[:, None], torch.inf).amin(1) - own
-        spread = margins.abs().median().clamp(min=1e-300)
+        sizes, order = margins.abs().sort()
+        spread = sizes[(self.weights[order].cumsum(0) < _HALF).sum()].clamp(min=1e-300)  # median
         return (margins / (_BANDWIDTH * spread)).sigmoid()
 
 
@@ -60,7 +67,10 @@ def make_trials(
     A row whose group is its whole class cannot be right, and is dropped unless ``every_row``.
     So is a row with a copy outside the ``honest`` positions: the model has as good as seen it.
     """
-    atoms, asked = in_like_units(dictionary.atoms), positions.cpu().numpy()
+    atoms, asked = dictionary.atoms, positions.cpu().numpy()
+    if dictionary.sample_weight is not None:  # copies may differ in weight
+        atoms = atoms * dictionary.sample_weight.rsqrt().to(atoms)[:, None]
+    atoms = in_like_units(atoms)
     measures = measure(atoms, dictionary.targets, dictionary.scales)
     targets = dictionary.targets.cpu().numpy()
     copies, sizes = near_copies(atoms, targets, asked, measures)
@@ -73,6 +83,8 @@ def make_trials(
     ]
     positions = torch.cat([positions[:0], *(group[:, 0] for group in groups)])
     own = dictionary.targets[positions]
-    mass = dictionary.scales.double() ** 2 * dictionary.sizes[dictionary.places]
-    weights = (mass / own.bincount(minlength=dictionary.n_classes))[own]
-    return Trials(positions, own, weights / weights.sum(), groups)
+    weights = dictionary.atom_scales[positions].double().square()
+    tried = torch.as_tensor(np.bincount(own.cpu(), weights.cpu(), dictionary.n_classes))
+    weights *= (dictionary.class_weights() / tried.to(weights))[own]
+    repeats = torch.cat([weights[:0], *(torch.isin(group, positions).sum(1) for group in groups)])
+    return Trials(positions, own, weights / weights.sum(), groups, repeats)

@@ -36,7 +36,7 @@ class Choice(NamedTuple):
 class MetricSearch:
     """Rows on the CPU, of which the ``held`` ones judge the metric and do not shape it.
 
-    ``learn(unit rows, targets, is_known, alpha, gamma)`` gives a metric and its costs.
+    ``learn(unit rows, targets, weights, is_known, alpha, gamma)`` gives a metric and its costs.
     """
 
     rows: Tensor
@@ -44,7 +44,9 @@ class MetricSearch:
     held: np.ndarray
     are_tuned: bool
     device: torch.device
-    learn: Callable[[Tensor, Tensor, Tensor, float, float], tuple[Metric, list[float]]]
+    learn: Callable[
+        [Tensor, Tensor, Tensor | None, Tensor, float, float], tuple[Metric, list[float]]
+    ]
 
     def choose(self, plan: Plan, shares: tuple[float, ...]) -> Choice:
         """Take the first of ``shares``, unless another surely beats it at the same ``alpha``."""
@@ -70,7 +72,7 @@ class MetricSearch:
         metric, costs = self._learn(plan, np.arange(0))
         outcome = choice.outcome
         if choice.share:
-            outcome = self._moved(outcome, metric.whiten(self.rows, choice.share))
+            outcome = self._moved(plan, outcome, metric.whiten(self.rows, choice.share))
         return Choice(metric, costs, choice.share, outcome)
 
     def under(self, plan: Plan, metric: Metric, share: float, is_labelled: bool) -> Outcome:
@@ -80,12 +82,12 @@ class MetricSearch:
             among = honest if self.are_tuned else None
             return fit_coders(rows, self.targets, plan, self.device, among)
         unseen = self._learn(plan, self.held)[0].whiten(self.rows, share)
-        return self._moved(fit_coders(unseen, self.targets, plan, self.device, honest), rows)
+        return self._moved(plan, fit_coders(unseen, self.targets, plan, self.device, honest), rows)
 
-    def _moved(self, outcome: Outcome, rows: Tensor) -> Outcome:
+    def _moved(self, plan: Plan, outcome: Outcome, rows: Tensor) -> Outcome:
         """Put ``rows`` in place of those that ``outcome`` was tried on."""
         (tried,) = outcome.coders
-        (coder,) = _fit_like(tried, rows, self.targets, self.device).coders
+        (coder,) = _fit_like(tried, rows, self.targets, plan.sample_weight, self.device).coders
         coder.transform, coder.sharpness = tried.transform, tried.sharpness
         return replace(outcome, coders=[coder])
 
@@ -95,7 +97,8 @@ class MetricSearch:
         unit, targets, known = (
             torch.as_tensor(part).to(self.device) for part in (unit, self.targets, is_known)
         )
-        return self.learn(unit, targets, known, plan.alpha or UNTESTED_ALPHA, plan.gamma)
+        alpha = plan.alpha or UNTESTED_ALPHA * plan.weight_unit
+        return self.learn(unit, targets, plan.sample_weight, known, alpha, plan.gamma)
 
     def _fit(self, plan: Plan, metric: Metric, share: float) -> Outcome:
         has_seen_labels = len(self.held) and (share or self.are_tuned)
@@ -108,13 +111,16 @@ def cross_fitted_classes(
 ) -> Tensor:
     """Classify each atom without it, under a discriminant metric from other atoms' labels."""
     rows = metric.power(coder.training_rows(), share / 2)
-    rows, targets = unit_rows(rows, rows.dtype), coder.targets
+    rows, targets, weights = unit_rows(rows, rows.dtype), coder.targets, coder.sample_weight
     folds = torch.as_tensor(copy_groups(rows, targets.numpy()) % _FOLDS)
     predicted = torch.empty_like(targets)
     for fold in folds.unique():
         is_known = folds != fold
-        unseen = discriminant(rows[is_known].to(device), targets[is_known].to(device))
-        outcome = _fit_like(coder, unseen.whiten(rows, share), targets.numpy(), device)
+        known_weights = None if weights is None else weights[is_known]
+        unseen = discriminant(
+            rows[is_known].to(device), targets[is_known].to(device), known_weights
+        )
+        outcome = _fit_like(coder, unseen.whiten(rows, share), targets.numpy(), weights, device)
         solver, positions = outcome.coders[0].solver(device), (~is_known).nonzero()[:, 0]
         # The atoms are in class order already, so they keep their positions.
         trials = make_trials(solver.dictionary, positions.to(device), every_row=True)
@@ -122,7 +128,9 @@ def cross_fitted_classes(
     return predicted
 
 
-def _fit_like(coder: Coder, rows: Tensor, targets: np.ndarray, device: torch.device) -> Outcome:
+def _fit_like(
+    coder: Coder, rows: Tensor, targets: np.ndarray, weights: Tensor | None, device: torch.device
+) -> Outcome:
     """Fit other rows at ``coder``'s settings, with no trials."""
     plan = Plan(
         alpha=coder.alpha,
@@ -132,5 +140,6 @@ def _fit_like(coder: Coder, rows: Tensor, targets: np.ndarray, device: torch.dev
         gamma=coder.gamma,
         kernel_gamma=coder.kernel_gamma,
         robust=coder.robust,
+        sample_weight=weights,
     )
     return fit_coders(rows, targets, plan, device, honest=torch.arange(0))

@@ -107,6 +107,7 @@ def test_a_tuned_head_learns_a_class_and_is_tried_on_unseen_photos_alone(photos,
     np.testing.assert_array_equal(head.transform(extractor.transform(images)), before)
     assert head.held_rows_[n_held:].tolist() == list(range(20, 30)) and 0 < n_held < 10
     assert head.validation_score_ > 0.7 and not hasattr(head, "loo_score_")
+    assert len(head.held_out_.targets) <= n_held + 10 and len(head.photo_hashes_) == 30
 
 
 def test_a_tuned_head_that_forgot_its_held_rows_keeps_its_temperature_and_claims_no_score(photos):
@@ -117,7 +118,7 @@ def test_a_tuned_head_that_forgot_its_held_rows_keeps_its_temperature_and_claims
 
     head.partial_fit(extractor.transform(images[:3]), labels[:3])
 
-    assert np.isnan(head.validation_score_)
+    assert np.isnan(head.validation_score_) and head.held_out_ is None
     assert head.classifier_.coders_[0].sharpness == sharpness
 
 
@@ -143,3 +144,18 @@ def test_a_refused_addition_loses_nothing(start):
 
     np.testing.assert_array_equal(head.predict_proba(X), before)
     np.testing.assert_array_equal(head.training_labels(), y)
+
+
+@pytest.mark.parametrize("name", ["crc", "procrc", "pcrc", "dml-crc"])
+@pytest.mark.filterwarnings("ignore:.*cannot fine-tune")
+def test_a_new_class_becomes_familiar_and_is_among_the_held_out_rows(name):
+    X, y = classes([30, 90, 30], 80, spread=0.5)
+    queries = classes([50, 0, 0], 80, seed=1, spread=0.5)[0]
+    head = tiny.head(name).fit(X[y > 0], y[y > 0])
+    assert np.mean(head.score_samples(queries) < head.familiar_threshold_) > 0.9
+
+    held_out = head.partial_fit(X[y == 0], y[y == 0]).held_out_
+
+    assert np.mean(head.score_samples(queries) < head.familiar_threshold_) < 0.3
+    np.testing.assert_allclose(np.bincount(held_out.targets, held_out.weights), [0.2, 0.6, 0.2])
+    assert held_out.accuracy == pytest.approx(1)
