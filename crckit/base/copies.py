@@ -20,7 +20,7 @@ MAX_GROUP = 64
 # These two are ratios of squared distances: to the next row, and to classmates.
 GAP, _SHARE = 0.5, 0.25
 _CHANCE = 1e-4  # of a gap between unrelated rows
-_TABLE_WIDTH, _TABLE_GAP, _TABLE_WINDOW = 64, 0.1, 80
+TABLE_WIDTH, _TABLE_GAP, _TABLE_WINDOW = 64, 0.1, 80
 _SHORT_BURST = 10  # more rows than this must be tighter still, or they are a cluster
 _LEAST_SPREAD = 0.2  # of the typical one: a small class far tighter than this is one burst
 _MOST_OF_CLASS = 0.9
@@ -47,7 +47,7 @@ def copy_groups(
     """Number the rows from 0, in order, giving near-copies one number."""
     n_rows = len(targets)
     scopes = np.zeros_like(targets) if across_classes else targets
-    is_thorough = across_classes and vectors.shape[1] > _TABLE_WIDTH
+    is_thorough = across_classes and vectors.shape[1] > TABLE_WIDTH
     most = max(_CELL_ROWS, is_thorough * _THOROUGH_PAIRS // n_rows)
     with single_threaded():
         rows = vectors.detach().to(torch.promote_types(vectors.dtype, torch.float32))
@@ -73,7 +73,7 @@ def merge_groups(*numberings: np.ndarray) -> np.ndarray:
 
 def in_like_units(rows: Tensor) -> Tensor:
     """Scale a table's columns by their ranges, so that one cannot hide the others."""
-    if rows.shape[1] > _TABLE_WIDTH:
+    if rows.shape[1] > TABLE_WIDTH:
         return rows
     ranges = rows.amax(0) - rows.amin(0)
     return rows / ranges.maximum(_LEAST_RANGE * rows.abs().max()).clamp(min=1e-30)
@@ -125,7 +125,7 @@ def near_copies(
     with single_threaded():
         dimensions = max(_dimensions(rows[sample] - rows[other]) for other in others)
     # Tables have more close rows and tight clusters of their own than a backbone's features have.
-    leeway = max(1, rows.shape[1] / _TABLE_WIDTH)
+    leeway = max(1, rows.shape[1] / TABLE_WIDTH)
     window = max(MAX_GROUP, min(int(leeway * _TABLE_WINDOW), int(longest.max()) + 1))
     counts = torch.arange(1, window, device=rows.device)  # of the rows before a gap
     gaps = _CHANCE ** (2 / dimensions / counts.clamp(max=3))

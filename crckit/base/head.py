@@ -13,10 +13,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from crckit.base.familiarity import MOST_ROWS, Familiarity
+from crckit.base.familiarity import Familiarity
 from crckit.base.held_out import HeldOut
 from crckit.base.inputs import ArrayFeatures, Features, chunks, resolve_layer_sizes
-from crckit.base.labels import as_labels, as_weights, many_classes_allowed, pick_evenly
+from crckit.base.labels import as_labels, as_weights, many_classes_allowed
 from crckit.base.seen import hashes_after
 from extractors.features.lazy_array import ImageFeatures
 from extractors.networks.encoder import View
@@ -147,7 +147,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
     @property
     def familiar_threshold_(self) -> float | None:
         check_is_fitted(self)
-        return None if self.familiarity_ is None else self.familiarity_.threshold
+        return None if self.familiarity_ is None else self.familiarity_.limits["threshold"]
 
     def get_state(self) -> dict[str, Any]:
         """Give what a model file holds of the fit: plain values, arrays and tensors, by name."""
@@ -174,7 +174,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         self.training_rows_: np.ndarray | None = state.get("training_rows")
         held_out, familiarity = state.get("held_out"), state.get("familiarity")
         self.held_out_ = HeldOut(**held_out) if held_out else None
-        self.familiarity_ = Familiarity(**familiarity) if familiarity else None
+        self.familiarity_ = Familiarity.restore(**familiarity) if familiarity else None
         if state["feature_names"] is not None:
             self.feature_names_in_ = state["feature_names"]
 
@@ -207,9 +207,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         self.learn(features, targets, device)
         del self.sample_weight_
         if self.familiarity_ is None:
-            rows = pick_evenly(targets, MOST_ROWS)
-            vectors = self._summaries(self._as_seen(features[rows]))
-            self.familiarity_ = Familiarity.of(vectors, targets[rows])
+            self.familiarity_ = Familiarity.of(self._summaries(features), targets)
 
     def _take_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Features, np.ndarray]:
         """Check the training input, note what it is like, and give what :meth:`learn` takes."""
@@ -238,7 +236,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         return features
 
     def _summaries(self, features: Features) -> Tensor:
-        return torch.cat([self.summarise(chunk) for chunk in chunks(features, self.view)])
+        return torch.cat(list(map(self.summarise, chunks(self._as_seen(features), self.view))))
 
     def _checked_weights(
         self, sample_weight: Any, y: np.ndarray

@@ -1,11 +1,14 @@
 """A head's predictions for rows that did not shape it: the evidence for trusting new ones."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from crckit.base.labels import pick_evenly
+from crckit.base.seen import photo_hashes
+from extractors.features.lazy_array import ImageFeatures
 
 _MOST_VALUES, _LEAST_ROWS = 2**21, 2048  # 8 MB of probabilities, but for thousands of classes
 
@@ -44,3 +47,17 @@ class HeldOut:
     @property
     def accuracy(self) -> float:
         return float(self.weights @ (self.probabilities.argmax(1) == self.targets))
+
+
+def fresh_rows(name: str, X: Any, trained_on: np.ndarray | None, n_rows: int) -> np.ndarray:
+    """Give the rows of the argument ``name`` whose photos' hashes are not in ``trained_on``."""
+    if not isinstance(X, ImageFeatures) or trained_on is None:
+        return np.arange(n_rows)
+    is_seen = np.isin(photo_hashes(X.images), trained_on)
+    if is_seen.any():
+        warnings.warn(
+            f"{is_seen.sum()} of the {n_rows} photos in {name} are training photos too, so they "
+            "do not count as held out.",
+            stacklevel=2,
+        )
+    return np.flatnonzero(~is_seen)

@@ -39,6 +39,20 @@ def as_labels(y: Any) -> np.ndarray:
     return y.astype(str) if is_list and y.dtype == object else y
 
 
+def known_targets(name: str, y: Any, classes: np.ndarray, n_rows: int) -> np.ndarray:
+    """Give the index in ``classes`` of each of the ``n_rows`` labels of the argument ``name``."""
+    labels = as_labels(y)
+    if len(labels) != n_rows:
+        raise ValueError(f"{name} has {len(labels)} labels for {n_rows} samples.")
+    targets = pd.Index(classes).get_indexer(labels)
+    if unknown := np.unique(labels[targets < 0]).tolist():
+        raise ValueError(
+            f"{name} has {len(unknown)} class(es) that the model is not trained on, such as "
+            f"{unknown[:3]}. Leave those rows out."
+        )
+    return targets
+
+
 def _of_one_kind(y: np.ndarray) -> np.ndarray:
     """Keep an object array of text, and give any other its own dtype."""
     if pd.api.types.infer_dtype(y) == "string":

@@ -7,6 +7,7 @@ import torch
 from sklearn.model_selection import StratifiedKFold
 from torch import Tensor
 
+from crckit.base.familiarity import Familiarity
 from crckit.base.head import Head
 from crckit.base.inputs import Features
 from crckit.base.labels import many_classes_allowed
@@ -47,7 +48,9 @@ class ProbeClassifier(Head):
             folds = list(StratifiedKFold(n_folds).split(targets, targets)) if n_folds > 1 else []
         with seeded(0):
             probe = self._new_probe().to(device)
-        vectors = features.view("whole").to(device, torch.float32)
+        vectors = features.view("whole")
+        self.familiarity_ = Familiarity.of(vectors, targets)
+        vectors = vectors.to(device, torch.float32)
         weights = np.ones(len(targets)) if self.sample_weight_ is None else self.sample_weight_
         labels = torch.as_tensor(targets, device=device), vectors.new_tensor(weights)
         with single_threaded():

@@ -9,10 +9,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import joblib
 import torch
 
+from crckit.base.inputs import Features
+from extractors.features.lazy_array import ImageFeatures
+from extractors.reading.images import digest
 from extractors.runtime.files import replacing
 
+_FORMAT = 3  # part of a checkpoint's name, so that an older one is never read
 _in_use: ContextVar[list[Path]] = ContextVar("checkpoints")
 
 
@@ -32,8 +37,16 @@ def keeping_checkpoints() -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
+def content_of(features: Features) -> Any:
+    """Give what decides a fit to ``features``, whatever the photos' paths."""
+    if not isinstance(features, ImageFeatures):
+        return features
+    tunable = [[values.numel() for values in stage] for stage in features.encoder.backbone.stages()]
+    return features.encoder.fingerprint, tunable, list(map(digest, features.images))
+
+
 class Checkpoint:
-    """One file in ``folder``, named after the fit, so that a search's fits never collide.
+    """One file in ``folder``, named by the fit's ``causes``, so that no two fits collide.
 
     It is made inside :func:`keeping_checkpoints`.
 
@@ -43,8 +56,9 @@ class Checkpoint:
         What the file held at first; empty for a new fit. Entries set here are written too.
     """
 
-    def __init__(self, folder: str | PathLike[str], fit_name: str) -> None:
-        self.path = Path(folder).expanduser().absolute() / f"{fit_name}.checkpoint"
+    def __init__(self, folder: str | PathLike[str], title: str, causes: Any) -> None:
+        name = f"{title}-{joblib.hash((_FORMAT, causes))}.checkpoint"
+        self.path = Path(folder).expanduser().absolute() / name
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.state: dict[str, Any] = self._read() if self.path.exists() else {}
         _in_use.get().append(self.path)

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
-import joblib
 import numpy as np
 import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -11,12 +10,13 @@ from sklearn.utils import Tags
 from torch import Tensor, nn
 
 from crckit.base.copies import hold_out_with_copies
+from crckit.base.familiarity import Familiarity
 from crckit.base.head import Head
 from crckit.base.held_out import HeldOut
 from crckit.base.inputs import Features
 from crckit.base.labels import class_weights
 from crckit.base.state import fits, restore_module
-from crckit.training.checkpoint import Checkpoint, keeping_checkpoints
+from crckit.training.checkpoint import Checkpoint, content_of, keeping_checkpoints
 from crckit.training.loop import Examples, Loop, count_steps
 from crckit.training.objective import Objective
 from crckit.training.recipe import Recipe
@@ -26,12 +26,11 @@ from crckit.training.tuning import (
     will_fine_tune,
     with_own_backbone,
 )
-from crckit.training.validation import validation_input, validation_targets
+from crckit.training.validation import validation_set
 from extractors.features.lazy_array import ImageFeatures
 from extractors.features.pixels import to_device_if_it_fits
 from extractors.networks.backbone import Backbone
 from extractors.networks.weights import restore_backbone
-from extractors.reading.images import digest
 from extractors.runtime.devices import placed
 from extractors.runtime.parameters import estimator
 from extractors.runtime.progress import progress_bar
@@ -39,7 +38,7 @@ from extractors.runtime.repeatable import seeded, single_threaded
 from extractors.runtime.replay import replayed
 from extractors.transformers import draw_seed
 
-_CHECKPOINT_FORMAT = 2  # part of a checkpoint's name, so that an older one is never read
+_SPARED_SHARE, _MOST_SPARED = 0.1, 100  # of the photos train the head but not the backbone
 
 
 @estimator
@@ -110,9 +109,11 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         if self.fine_tuned_ and isinstance(features, ImageFeatures):
             features = features.decoded()
         hold_out = self.early_stopping and self.validation_ is None
-        self.module_, held = self._train(features, targets, device, hold_out)
-        if len(held):
-            self._keep_held_out(features[held], targets[held], device, "held-out rows")
+        self.module_, unseen = self._train(features, targets, device, hold_out)
+        if self.fine_tuned_:
+            self.familiarity_ = Familiarity.of(self._summaries(features), targets, unseen)
+        if hold_out:
+            self._keep_held_out(features[unseen], targets[unseen], device, "held-out rows")
 
     def logits(self, features: Tensor) -> Tensor:
         module = placed(self.module_, features.device, features.dtype)
@@ -155,14 +156,15 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         self, X: Any, y: Any, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
     ) -> None:
         device, (features, targets) = self._device_for(X), self._take_rows(X, y, sample_weight)
-        self.backbone_ = self.validation_ = None
-        if X_val is not None:
-            own = self._checked_features(validation_input(X_val, X))
-            self.validation_ = own, validation_targets(y_val, self.classes_, len(own))
+        self.backbone_ = None
+        self.validation_ = own = None if X_val is None else validation_set(self, X, X_val, y_val)
         self._learn(features, targets, device)
-        if self.validation_ is not None:
-            self._keep_held_out(*self.validation_, device, "validation set")
         del self.validation_
+        if own and len(own.fresh):
+            fresh = own.features[own.fresh]
+            self._keep_held_out(fresh, own.targets[own.fresh], device, "validation set")
+            if self.backbone_ is not None and self.familiarity_:
+                self.familiarity_ = self.familiarity_.tried_on(self._summaries(fresh))
 
     def _keep_held_out(
         self, features: Features, targets: np.ndarray, device: torch.device, method: str
@@ -173,30 +175,36 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     def _train(
         self, features: Features, targets: np.ndarray, device: torch.device, hold_out: bool
     ) -> tuple[Any, np.ndarray]:
-        """Set ``backbone_`` and ``history_``; give the module and the rows held out from it."""
-        seed = draw_seed(self.random_state)
+        """Set ``backbone_`` and ``history_``; give the module and the rows kept from the backbone.
+
+        With ``hold_out`` those rows are kept from the module too.
+        """
+        seed, own = draw_seed(self.random_state), self.validation_
         by_class = class_weights(self.class_weight, self.classes_, targets, self.sample_weight_)
         weights = by_class[targets] * (1 if self.sample_weight_ is None else self.sample_weight_)
-        labels = torch.as_tensor(targets), torch.as_tensor(weights, dtype=torch.float32)
         checkpoint = self._checkpoint(features, targets)
 
         encoder = None
         if self.fine_tuned_ and isinstance(features, ImageFeatures):
             features = ready_for_training(features.decoded(), seed)
             encoder = with_own_backbone(features, self.trainable_stages).encoder
-        frozen = self._frozen_view(features, encoder is None or hold_out or self._initializes())
-        held = self._held_rows(frozen, targets, seed, checkpoint) if hold_out else np.arange(0)
-        kept = np.setdiff1d(np.arange(len(targets)), held)
-        values, positions = frozen, torch.arange(len(targets))
-        if encoder is not None and isinstance(features, ImageFeatures):
-            values, positions = features.pixels()
-        training, validation = (
-            Examples(values, positions[rows], *(part[rows] for part in labels))
-            for rows in map(torch.as_tensor, (kept, held))
+        # A tuned backbone flatters its own photos, so the familiar threshold needs some others.
+        spares = encoder is not None and not hold_out and not (own and len(own.fresh))
+        frozen = self._frozen_view(
+            features, not encoder or hold_out or spares or self._initializes()
         )
-        if self.validation_ is not None:
-            validation = self._own_validation(*self.validation_, by_class, encoder is not None)
-        is_validated = self.early_stopping or self.validation_ is not None
+        if encoder is None:
+            self.familiarity_ = Familiarity.of(self.summarise(frozen), targets)
+        unseen = np.arange(0)
+        if hold_out or spares:
+            unseen = self._unseen_rows(frozen, targets, hold_out, seed, checkpoint)
+        held = unseen if hold_out else np.arange(0)
+        kept = np.setdiff1d(np.arange(len(targets)), held)
+        everything = Examples.of(features if encoder else frozen, targets, weights)
+        training, validation = everything[kept], everything[held] if self.early_stopping else None
+        if own:
+            values = own.features if encoder else self._frozen_view(own.features, True)
+            validation = Examples.of(values, own.targets, by_class[own.targets])
 
         n_steps = self.max_epochs * count_steps(len(kept), self.batch_size)
         bar = progress_bar(self.verbose, n_steps, type(self).__name__, "step")
@@ -206,32 +214,29 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
                 frozen = frozen[torch.as_tensor(kept)] if len(held) else frozen
                 objective = self._start(module, frozen, training, device)
             del frozen
+            if spares:
+                objective.spare_backbone(torch.as_tensor(np.isin(kept, unseen), device=device))
             precision = training_precision(features, device)
             loop = Loop(self, objective, encoder, self.view, device, precision, seed, checkpoint)
-            loop.run(training, validation if is_validated else None, bar)
+            loop.run(training, validation, bar)
 
         self.history_ = loop.history
         self.backbone_ = None if encoder is None else encoder.backbone
         if self.backbone_ is not None:
             self.backbone_.freeze()
-        return module.requires_grad_(False), held
+        return module.requires_grad_(False), unseen
 
-    def _own_validation(
-        self, features: Features, targets: np.ndarray, by_class: np.ndarray, as_pixels: bool
-    ) -> Examples:
-        if as_pixels and isinstance(features, ImageFeatures):
-            values, positions = features.pixels()
-        else:
-            values, positions = self._frozen_view(features, True), torch.arange(len(targets))
-        weights = torch.as_tensor(by_class[targets], dtype=torch.float32)
-        return Examples(values, positions, torch.as_tensor(targets), weights)
-
-    def _held_rows(
-        self, frozen: Tensor, targets: np.ndarray, seed: int, checkpoint: Checkpoint | None
+    def _unseen_rows(
+        self,
+        frozen: Tensor,
+        targets: np.ndarray,
+        hold_out: bool,
+        seed: int,
+        checkpoint: Checkpoint | None,
     ) -> np.ndarray:
-        _, held = hold_out_with_copies(
-            self.summarise(frozen), targets, self.validation_fraction, seed
-        )
+        spared = min(_SPARED_SHARE, _MOST_SPARED / len(targets))
+        fraction = self.validation_fraction if hold_out else spared
+        _, held = hold_out_with_copies(self.summarise(frozen), targets, fraction, seed)
         if self.early_stopping and self.validation_ is None and not len(held):
             raise ValueError(
                 "early_stopping needs a class with two samples or more, not copies of one, to "
@@ -266,14 +271,16 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         """Name the fit by everything that decides its result."""
         if self.checkpoint is None:
             return None
-        sets = filter(None, [(features, targets), self.validation_])
-        data = [(_content(rows), labels) for rows, labels in sets], self.sample_weight_
+        own = self.validation_
+        validation = own and (content_of(own.features), own.targets)
+        data = content_of(features), targets, self.classes_, self.sample_weight_, validation
         parameters = self.get_params() | dict.fromkeys(["checkpoint", "verbose", "device"])
-        name = joblib.hash((_CHECKPOINT_FORMAT, parameters, data, self.classes_))
-        return Checkpoint(self.checkpoint, f"{type(self).__name__}-{name}")
+        return Checkpoint(self.checkpoint, type(self).__name__, (parameters, data))
 
     def _checked_features(self, X: Any) -> Features:
-        if getattr(self, "fine_tuned_", False) and not isinstance(X, ImageFeatures):
+        is_tuned = getattr(self, "fine_tuned_", False)
+        # Zeros come from no backbone: MAPIE predicts a row of them to see that a head is fitted.
+        if is_tuned and not isinstance(X, ImageFeatures) and np.any(np.asarray(X) != 0):
             raise ValueError(
                 f"This {type(self).__name__} fine-tuned its backbone, so it needs its extractor's "
                 "output, not a plain array, which would hold the untuned features."
@@ -284,10 +291,3 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         if isinstance(features, ImageFeatures) and self.backbone_ is not None:
             return features.with_backbone(self.backbone_)
         return features
-
-
-def _content(features: Features) -> Any:
-    if not isinstance(features, ImageFeatures):
-        return features
-    tunable = [list(map(Tensor.numel, stage)) for stage in features.encoder.backbone.stages()]
-    return features.encoder.fingerprint, tunable, list(map(digest, features.images))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -35,8 +36,18 @@ class Examples:
     targets: Tensor  # (n,)
     weights: Tensor  # (n,)
 
+    @classmethod
+    def of(cls, inputs: Any, targets: np.ndarray, weights: np.ndarray) -> Examples:
+        """Take the pictures of ImageFeatures, or a tensor of frozen features."""
+        is_frozen = isinstance(inputs, Tensor)
+        values, positions = (inputs, torch.arange(len(targets))) if is_frozen else inputs.pixels()
+        return cls(values, positions, torch.as_tensor(targets), torch.as_tensor(weights).float())
+
     def __len__(self) -> int:
         return len(self.targets)
+
+    def __getitem__(self, rows: np.ndarray) -> Examples:
+        return Examples(self.values, self.positions[rows], self.targets[rows], self.weights[rows])
 
     def near(self, device: torch.device) -> Examples:
         values = to_device_if_it_fits(self.values, device)

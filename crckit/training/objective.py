@@ -31,6 +31,16 @@ class Objective(nn.Module):
         smoothing = self.label_smoothing
         return F.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
 
+    def spare_backbone(self, is_spared: Tensor) -> None:
+        """Pass no gradient down to the backbone from the training rows that are marked."""
+
+        def detach_some(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            features, targets, rows = inputs
+            chosen = is_spared[rows].view(-1, *[1] * (features.ndim - 1))
+            return features.detach().where(chosen, features), targets, rows
+
+        self.register_forward_pre_hook(detach_some)
+
     def start_from(self, frozen: Tensor) -> None:
         """See the training rows' frozen view. Only a head that overrides ``initialize`` has one."""
 

@@ -1,30 +1,31 @@
-"""Check the user's own validation set against the rows that a head is fitted on."""
+"""The user's own validation set, checked against the rows that a head is fitted on."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from crckit.base.labels import as_labels
+from crckit.base.head import Head
+from crckit.base.held_out import fresh_rows
+from crckit.base.inputs import Features
+from crckit.base.labels import known_targets
 from extractors.features.lazy_array import ImageFeatures
 from extractors.reading.images import as_images
 
 
-def validation_input(X_val: Any, X: Any) -> Any:
-    """Put raw images through the extractor that made ``X``."""
-    if isinstance(X, ImageFeatures) and not isinstance(X_val, ImageFeatures):
-        return ImageFeatures(as_images(X_val), X.encoder, X.runtime)
-    return X_val
+class Validation(NamedTuple):
+    features: Features
+    targets: np.ndarray
+    fresh: np.ndarray  # the rows that are not training photos too
 
 
-def validation_targets(y_val: Any, classes: np.ndarray, n_rows: int) -> np.ndarray:
-    labels = as_labels(y_val)
-    if len(labels) != n_rows:
-        raise ValueError(f"X_val has {n_rows} samples, but y_val has {len(labels)} labels.")
-    targets = pd.Index(classes).get_indexer(labels)
-    if unknown := np.unique(labels[targets < 0]).tolist():
-        raise ValueError(
-            f"y_val has {len(unknown)} class(es) that y lacks, such as {unknown[:3]}. Leave those "
-            "rows out, or train on some."
-        )
-    return targets
+def validation_set(head: Head, X: Any, X_val: Any, y_val: Any) -> Validation:
+    """Check ``X_val`` as new input. Raw images go through the extractor that made ``X``."""
+    try:
+        if isinstance(X, ImageFeatures) and not isinstance(X_val, ImageFeatures):
+            X_val = ImageFeatures(as_images(X_val), X.encoder, X.runtime)
+        features = head._checked_features(X_val)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"X_val is not like X. {error}") from error
+    targets = known_targets("y_val", y_val, head.classes_, len(features))
+    fresh = fresh_rows("X_val", features, head.photo_hashes_, len(targets))
+    return Validation(features, targets, fresh)
