@@ -6,6 +6,12 @@ import crckit
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot fine-tune")
 
 
+def expected_failures(estimator):
+    if not isinstance(estimator, crckit.HierGATClassifier | crckit.LinearHeadClassifier):
+        return {}
+    return {"check_sample_weight_equivalence_on_dense_data": "Repeated rows change the batches."}
+
+
 @parametrize_with_checks(
     [
         crckit.HierGATClassifier(head_dim=8),
@@ -18,12 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*cannot fine-tune")
         crckit.DMLCRCClassifier(),
         crckit.DMLProCRCClassifier(),
     ],
-    expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": (
-            "Weights are relative, while repeated rows also change the batches and the held-out "
-            "rows. test_weights.py checks what weights do promise."
-        )
-    },
+    expected_failed_checks=expected_failures,
 )
 def test_the_estimator_contract_holds(estimator, check):
     check(estimator)
