@@ -18,14 +18,13 @@ from extractors.runtime.files import replacing, writable_path
 
 MAX_MISTAKES = 48
 MAX_MATRIX_CLASSES = 120
-_MAX_PAIRS = 10
 _THUMBNAIL_SIDE = 320
 
 
 def write_report(
     evaluation: Evaluation, images: Any, path: str | PathLike[str], title: str = "Evaluation"
 ) -> None:
-    """Write the scores, the confusion matrix and the worst mistakes' pictures as one page.
+    """Write the scores, each class's, the confusions and the worst mistakes as one page.
 
     Parameters
     ----------
@@ -38,10 +37,7 @@ def write_report(
     file, images = writable_path(path), as_images(images)
     if len(images) != len(evaluation.labels):
         raise ValueError(f"Got {len(images)} images for {len(evaluation.labels)} predictions.")
-    # A known label takes its class's spelling, so that 10 and 10.0 are one row.
-    known = evaluation.classes.astype(str)[evaluation.targets]
-    labels = np.where(evaluation.targets < 0, evaluation.labels.astype(str), known).tolist()
-    pairs = list(zip(labels, evaluation.predicted.astype(str).tolist(), strict=True))
+    pairs = [(str(label), str(predicted)) for label, predicted in evaluation.pairs()]
     wrong = [pairs[row] for row in np.flatnonzero(~evaluation.is_right)]
     classes = sorted({name for pair in pairs for name in pair})
     n_mistakes = Counter(name for pair in wrong for name in pair)
@@ -68,16 +64,27 @@ def write_report(
         n_images=len(pairs),
         n_wrong=len(wrong),
         scores=evaluation.scores(),
+        intervals=evaluation.intervals(),
+        n_groups=len(pairs) if evaluation.groups is None else len(np.unique(evaluation.groups)),
+        training_warning=evaluation.training_warning,
         unknown=evaluation.unknown_labels,
         n_classes=len(classes),
         classes=shown,
         counts=Counter(pairs),
-        totals=Counter(labels),
-        pairs=dict(Counter(wrong).most_common(_MAX_PAIRS)),
+        totals=Counter(label for label, _ in pairs),
+        pairs=evaluation.most_confused().to_dict("records"),
+        per_class=worst_first(evaluation),
         mistakes=mistakes,
     )
     with replacing(file) as partial:
         partial.write_text(page, encoding="utf-8")
+
+
+def worst_first(evaluation: Evaluation) -> list[dict[str, Any]]:
+    """Give a row for each class, from the lowest recall."""
+    table = evaluation.per_class().sort_values(["recall", "precision"], kind="stable")
+    rows = zip(table.index, table.to_dict("records"), strict=True)
+    return [{"label": label, **row} for label, row in rows]
 
 
 def _thumbnail(image: ImageSource) -> str:
