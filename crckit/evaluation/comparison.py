@@ -1,4 +1,4 @@
-"""Cross-validate several heads behind one extractor, on the same folds."""
+"""Cross-validate several heads and extractors, on the same folds."""
 
 import time
 from collections import Counter
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import _safe_indexing, check_consistent_length
@@ -20,11 +19,13 @@ from crckit.base.labels import as_labels
 from crckit.base.pipelines import steps_of
 from crckit.base.registry import OURS, create
 from crckit.evaluation.baseline import whole_image_vectors
-from crckit.evaluation.scores import Evaluation, mean_over_classes
+from crckit.evaluation.scores import Evaluation, can_rank, mean_over_classes, probabilities_of
 from extractors.features.lazy_array import ImageFeatures
 from extractors.reading.images import as_images
 from extractors.runtime.progress import progress_bar
 from extractors.transformers import Extractor
+
+_SIGNIFICANCE = 0.05
 
 
 def compare(
@@ -40,7 +41,7 @@ def compare(
     n_jobs: int | None = None,
     verbose: bool | str = "auto",
 ) -> pd.DataFrame:
-    """Cross-validate heads behind one extractor, each on the same folds.
+    """Cross-validate heads behind one extractor or several, each on the same folds.
 
     Parameters
     ----------
@@ -48,8 +49,9 @@ def compare(
         Classifiers or their registered names; a dict names the rows. None takes all of crckit's
         and the probe. Other packages' classifiers get the whole-image vector.
     images, labels
-    extractor : extractor, registered name or "passthrough", default="regions"
-        ``"passthrough"`` is for features, or for pipelines that bring their own extractors.
+    extractor : extractor, registered name, "passthrough", list or dict, default="regions"
+        ``"passthrough"`` is for features, or for pipelines that bring their own extractors. With a
+        list, or a dict that names them, the rows are indexed by extractor and head.
     cv : int, splitter or list of (train, test) rows, default=5
         A number gives stratified folds that keep each group together, and each sample with its
         near-copies, such as the frames of a burst. Other folds are used as they are, with a warning
@@ -71,6 +73,7 @@ def compare(
         ``top_5_accuracy``, ``log_loss``, ``fit_time`` and ``predict_time`` (seconds, without cached
         extraction), and ``accuracy_std``, ``fine_tuned`` and ``p_value``. That is Nadeau and
         Bengio's corrected paired t-test against the most accurate head, two-sided; the best has 1.
+        ``within_noise`` marks the rows that it cannot tell from the best, at the 5% level.
         ``near_copies``, also ``attrs["n_near_copies"]``, counts the samples that have a near-copy,
         and ``attrs["near_copies"]`` lists each set's rows. ``attrs["fold_accuracy"]`` holds each
         fold's accuracy.
@@ -83,20 +86,23 @@ def compare(
     check_count("top_k", top_k)
     check_option("fine_tune", fine_tune, None, True, False)
     named = _named_heads(heads, fine_tune)
-    if extractor is None or (isinstance(extractor, str) and extractor != "passthrough"):
-        extractor = create("extractors", extractor or "regions")
-    extractor, labels = make_pipeline(extractor), as_labels(labels)
-    models = [extractor, *named.values()]
+    has_several = isinstance(extractor, Mapping | list | tuple)
+    extractors = _named_extractors(extractor if has_several else [extractor])
+    labels, models = as_labels(labels), [*extractors.values(), *named.values()]
     parts = [part for model in models for part in model.get_params().values()]
     if any(isinstance(part, Extractor) for part in parts):
         images = as_images(images)
     first_steps = [step for model in models for step in steps_of(model)[:1]]
     reader = next((step for step in first_steps if isinstance(step, Extractor)), None)
     check_consistent_length(images, labels, groups)
+    for step in first_steps if has_several else []:
+        if isinstance(step, Extractor):
+            clone(step).fit()  # a bad backbone is reported before the others' work
     copies = find_copies(images, labels, reader, n_jobs)
     folds = make_folds(images, labels, groups, 5 if cv is None else cv, copies)
     jobs = [
-        delayed(_score)(clone(extractor), clone(head), images, labels, fold, top_k)
+        delayed(_score)(clone(pipeline), clone(head), images, labels, fold, top_k)
+        for pipeline in extractors.values()
         for head in named.values()
         for fold in folds
     ]
@@ -106,7 +112,10 @@ def compare(
             records.append(record)
             bar.update()
     test_share = float(np.mean([len(test) / len(train) for train, test in folds]))
-    table = _summary(pd.DataFrame(records), list(named), test_share)
+    index = pd.Index(list(named), name="head")
+    if has_several:
+        index = pd.MultiIndex.from_product([list(extractors), index], names=["extractor", "head"])
+    table = _summary(pd.DataFrame(records), index, test_share)
     copied = np.flatnonzero(np.bincount(copies)[copies] > 1)
     table["near_copies"] = table.attrs["n_near_copies"] = len(copied)
     table.attrs["near_copies"] = pd.Series(copied).groupby(copies[copied]).agg(list).tolist()
@@ -132,9 +141,22 @@ def _named_heads(heads: Any, fine_tune: bool | None) -> dict[Any, Any]:
     return dict(zip(names, estimators, strict=True))
 
 
+def _named_extractors(given: Any) -> dict[Any, Any]:
+    pipelines = []
+    for extractor in given.values() if isinstance(given, Mapping) else given:
+        is_name = extractor is None or (isinstance(extractor, str) and extractor != "passthrough")
+        own = create("extractors", extractor or "regions") if is_name else extractor
+        pipelines.append(make_pipeline(own))
+    if not pipelines:
+        raise ValueError("extractor is empty. Give one or more.")
+    names = list(given) if isinstance(given, Mapping) else _row_names([p[0] for p in pipelines])
+    return dict(zip(names, pipelines, strict=True))
+
+
 def _row_names(estimators: list[Any]) -> list[str]:
     """Use the classes' names, then parameters and numbers where those repeat."""
     short = [" + ".join(type(step).__name__ for step in steps_of(e)) for e in estimators]
+    short = [name or "passthrough" for name in short]
     names, seen = [], Counter[str]()
     for name, estimator in zip(short, estimators, strict=True):
         full = name if short.count(name) == 1 else " ".join(repr(estimator).split())
@@ -160,7 +182,7 @@ def _score(
     start = time.perf_counter()
     head.fit(training, labels[train])
     fitted = time.perf_counter()
-    evaluation = Evaluation(labels[test], head.classes_, _probabilities(head, testing))
+    evaluation = Evaluation(labels[test], head.classes_, probabilities_of(head, testing))
     predicted = time.perf_counter()
     # Another package's probabilities may disagree with its predictions, as SVC's do.
     is_ours = isinstance(steps_of(head)[-1], Head)
@@ -169,26 +191,12 @@ def _score(
     return {
         "accuracy": is_right.mean(),
         "balanced_accuracy": mean_over_classes(is_right, labels[test]),
-        f"top_{top_k}_accuracy": evaluation.top_k_accuracy(top_k) if _ranks(head) else np.nan,
+        f"top_{top_k}_accuracy": evaluation.top_k_accuracy(top_k) if can_rank(head) else np.nan,
         "log_loss": evaluation.log_loss if has_probabilities else np.nan,
         "fit_time": fitted - start,
         "predict_time": predicted - fitted,
         "fine_tuned": _has_tuned(head),
     }
-
-
-def _ranks(head: Any) -> bool:
-    return hasattr(head, "predict_proba") or hasattr(head, "decision_function")
-
-
-def _probabilities(head: Any, X: Any) -> np.ndarray:
-    """Give probabilities, or for a head without them, stand-ins in the right order."""
-    if hasattr(head, "predict_proba"):
-        return head.predict_proba(X)
-    if not _ranks(head):
-        return (head.predict(X)[:, None] == head.classes_).astype(float)
-    scores = head.decision_function(X)
-    return special.softmax(np.column_stack([-scores, scores]) if scores.ndim == 1 else scores, 1)
 
 
 def _reads_image_features(model: Any) -> bool:
@@ -210,7 +218,7 @@ def _has_tuned(value: Any) -> bool:
     return is_wrapper and _has_tuned(list(getattr(value, "__dict__", {}).values()))
 
 
-def _summary(records: pd.DataFrame, names: list[Any], test_share: float) -> pd.DataFrame:
+def _summary(records: pd.DataFrame, names: pd.Index, test_share: float) -> pd.DataFrame:
     accuracy = records["accuracy"].to_numpy().reshape(len(names), -1)
     by_head = records.groupby(np.arange(len(records)) // accuracy.shape[1])
     table = by_head.mean()
@@ -218,6 +226,7 @@ def _summary(records: pd.DataFrame, names: list[Any], test_share: float) -> pd.D
     table["fine_tuned"] = by_head["fine_tuned"].any()
     best = accuracy[accuracy.mean(1).argmax()]
     table["p_value"] = [corrected_p_value(best - own, test_share) for own in accuracy]
-    table.index = pd.Index(names, name="head")
+    table["within_noise"] = ~(table["p_value"] < _SIGNIFICANCE)
+    table.index = names
     table.attrs["fold_accuracy"] = dict(zip(names, accuracy.tolist(), strict=True))
     return table
