@@ -12,12 +12,15 @@ import click
 
 from crckit.base.registry import OURS, create
 
-_EXTRACTOR_OPTIONS = ("backbone", "weights", "image_size", "cache", "device")
+type Change = tuple[str, Any, list[Any]]  # a parameter, its value, and the estimators it is for
+
+_EXTRACTOR_OPTIONS = ("weights", "image_size", "cache", "device")
 _HEAD_OPTIONS = ("max_epochs", "batch_size", "checkpoint")
 _TABLE_OPTIONS = ("path_column", "label_column", "root", "split", "split_column")
 _DEVICE_HELP = "auto, cpu, cuda or cuda:N."
 
 HEAD_NAMES = f"{', '.join(OURS['heads'])}, or a plug-in's name"
+SUBFOLDERS = "subfolders"
 EXISTING = click.Path(exists=True, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -59,14 +62,23 @@ def table_options(command: Callable) -> Callable:
     return gathered
 
 
-model_options = _together(
-    click.option(
-        "--extractor",
-        default="regions",
-        show_default=True,
-        help=f"{', '.join(OURS['extractors'])}, or a plug-in's name.",
-    ),
-    click.option("--backbone", help="A timm name.  [default: DINOv2-S]"),
+def _network_options(multiple: bool) -> Callable:
+    repeatable = " Repeatable." * multiple
+    return _together(
+        click.option(
+            "--extractor",
+            multiple=multiple,
+            default=["regions"] if multiple else "regions",
+            show_default=True,
+            help=f"{', '.join(OURS['extractors'])}, or a plug-in's name.{repeatable}",
+        ),
+        click.option(
+            "--backbone", multiple=multiple, help=f"A timm name.{repeatable}  [default: DINOv2-S]"
+        ),
+    )
+
+
+_other_model_options = _together(
     click.option("--weights", metavar="FILE", help="The backbone's weights; 'none' for random."),
     click.option("--image-size", type=int, help="In pixels.  [default: 224]"),
     click.option("--epochs", "max_epochs", type=int, help="Of training.  [default: 8]"),
@@ -80,6 +92,16 @@ model_options = _together(
         metavar="NAME=VALUE",
         help="Any parameter of the head or the extractor, such as n_clusters=16. Repeatable.",
     ),
+)
+model_options = _together(_network_options(multiple=False), _other_model_options)
+compared_model_options = _together(_network_options(multiple=True), _other_model_options)
+groups_option = click.option(
+    "--groups",
+    is_flag=False,
+    flag_value=SUBFOLDERS,
+    metavar="[COLUMN]",
+    help="Photos that belong together, such as those of one individual: a table's column, or "
+    "alone, the subfolders of each class.",
 )
 saved_model_options = _together(
     click.argument("model", type=EXISTING),
@@ -101,12 +123,28 @@ def build(head_names: Iterable[str], freeze: bool = False, **options: Any) -> tu
 
     An option that applies to none of them is an error, and so are two that set one parameter.
     """
-    extractor = create("extractors", options["extractor"])
+    backbones = [] if options.get("backbone") is None else [options["backbone"]]
+    listed = options | {"extractor": [options["extractor"]], "backbone": backbones}
+    extractors, heads = build_several(head_names, freeze, **listed)
+    return next(iter(extractors.values())), heads
+
+
+def build_several(
+    head_names: Iterable[str], freeze: bool, **options: Any
+) -> tuple[dict[str, Any], list]:
+    """As :func:`build`, with each of the extractors on each of the backbones, by name."""
+    named, changes = _extractors(options["extractor"], options["backbone"])
+    extractors = list(named.values())
     heads = [create("heads", name) for name in head_names]
     given = {name: value for name, value in options.items() if value is not None}
     if given.get("weights", "").lower() == "none":
         given["weights"] = None
-    changes = [(name, given[name], [extractor]) for name in _EXTRACTOR_OPTIONS if name in given]
+    if given.get("weights") and len({str(getattr(e, "backbone", "")) for e in extractors}) > 1:
+        raise ValueError(
+            "--weights is one network's file, but there are several backbones. Give each as "
+            "--backbone local-dir:FOLDER."
+        )
+    changes += [(name, given[name], extractors) for name in _EXTRACTOR_OPTIONS if name in given]
     changes += [(name, given[name], heads) for name in _HEAD_OPTIONS if name in given]
     tunable = _takers("fine_tune", heads)
     for head in tunable if freeze else []:
@@ -117,12 +155,28 @@ def build(head_names: Iterable[str], freeze: bool = False, **options: Any) -> tu
         name, equals, text = setting.partition("=")
         if not equals:
             raise ValueError(f"--set takes NAME=VALUE; got {setting!r}.")
-        changes.append((name, _value(text), _takers(name, heads) or [extractor, *heads]))
+        changes.append((name, _value(text), _takers(name, heads) or [*extractors, *heads]))
     _apply(changes)
-    return extractor, heads
+    return named, heads
 
 
-def _apply(changes: list[tuple[str, Any, list[Any]]]) -> None:
+def _extractors(kinds: list[str], backbones: list[str]) -> tuple[dict[str, Any], list[Change]]:
+    """An extractor with a backbone of its own, such as xception, appears once."""
+    named: dict[str, Any] = {}
+    changes: list[Change] = []
+    for kind in kinds:
+        if not backbones or not _takers("backbone", [create("extractors", kind)]):
+            named[kind] = create("extractors", kind)
+            continue
+        for backbone in backbones:
+            name = backbone if len(kinds) == 1 else f"{kind}/{backbone}"
+            named[name] = create("extractors", kind)
+            changes.append(("backbone", backbone, [named[name]]))
+    _apply(changes or [("backbone", backbone, list(named.values())) for backbone in backbones])
+    return named, changes
+
+
+def _apply(changes: list[Change]) -> None:
     values: dict[tuple[int, str], Any] = {}
     for name, value, estimators in changes:
         if not (takers := _takers(name, estimators)):

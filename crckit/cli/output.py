@@ -55,19 +55,28 @@ def style_for(output: Path | None) -> str:
     return _STYLES[suffix]
 
 
-def emit(rows: Rows, style: str, output: Path | None) -> None:
-    text = {"table": _as_table, "csv": _as_csv, "json": _as_json}[style](rows)
+def emit(rows: Rows, style: str, output: Path | None, columns: Iterable[str] = ()) -> None:
+    """Write ``rows``. ``columns`` are the header if there are none."""
+    if style == "json":
+        write(json.dumps(_finite(rows), indent=2) + "\n", output)
+    elif style == "csv":  # without the byte-order mark, Excel misreads accents
+        write(_as_csv(rows, columns), output, "utf-8-sig")
+    else:
+        write(as_table(rows, columns), output)
+
+
+def write(text: str, output: Path | None, file_encoding: str = "utf-8") -> None:
     if output is None:
         sys.stdout.buffer.write(text.encode("utf-8", "surrogateescape"))
+        sys.stdout.buffer.flush()  # so that it comes before any closing note
         return
     with replacing(writable_path(output)) as partial:
-        # Without the byte-order mark, Excel misreads accents.
-        encoding = "utf-8-sig" if style == "csv" else "utf-8"
-        partial.write_bytes(text.encode(encoding, "surrogateescape"))
+        partial.write_bytes(text.encode(file_encoding, "surrogateescape"))
 
 
-def _as_table(rows: Rows) -> str:
-    cells = [list(rows[0]), *([_table_cell(value) for value in row.values()] for row in rows)]
+def as_table(rows: Rows, columns: Iterable[str] = ()) -> str:
+    header = list(rows[0] if rows else columns)
+    cells = [header, *([_table_cell(_flat(v)) for v in row.values()] for row in _finite(rows))]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "".join(
         "  ".join(map(str.ljust, line, widths, strict=False)).rstrip() + "\n" for line in cells
@@ -78,21 +87,25 @@ def _table_cell(value: Any) -> str:
     return f"{value:.4f}" if isinstance(value, float) else printable("" if value is None else value)
 
 
-def _as_csv(rows: Rows) -> str:
+def _as_csv(rows: Rows, columns: Iterable[str]) -> str:
     text = io.StringIO()
     # Quotes keep a name whole in a spreadsheet that splits on semicolons.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(rows[0])
-    writer.writerows(map(_csv_cell, row.values()) for row in rows)
+    writer.writerow(rows[0] if rows else columns)
+    writer.writerows((_csv_cell(_flat(value)) for value in row.values()) for row in rows)
     return text.getvalue()
 
 
-def _as_json(rows: Rows) -> str:
-    finite = [
-        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
-        for row in rows
-    ]
-    return json.dumps(finite, indent=2) + "\n"
+def _flat(value: Any) -> Any:
+    return " | ".join(map(str, value)) if isinstance(value, list) else value
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _csv_cell(value: Any) -> Any:

@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import crckit
-from crckit.cli import demo, options, saved
+from crckit.cli import demo, options, predictions
 from crckit.cli.commands import main
 from extractors.reading import decoding
 from tests import tiny
@@ -78,7 +78,7 @@ def test_predict_gives_the_librarys_answers(model, folder):
 
     assert [row["label"] for row in rows] == expected.tolist() and len(rows) == 30
     assert all(row["probability"] >= row["probability_2"] >= row["probability_3"] for row in rows)
-    assert run("predict", model, folder / "007/0.jpg").stdout.split()[-2] == "007"
+    assert run("predict", model, folder / "007/0.jpg").stdout.splitlines()[1].split()[1] == "007"
 
 
 def test_csv_holds_no_formulas(model, folder, tmp_path, monkeypatch):
@@ -101,7 +101,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(model, folder, tmp_path
     page = report.read_text("utf-8")
     assert re.findall(r'<img src="?([^ ]{,23})', page) == ["data:image/jpeg;base64,"]
     assert not re.search("<script|<link", page) and "007/&lt;script&gt;.jpg" in page
-    assert sum(map(int, re.findall(r">(\d+)</td>", page.partition("Most confused")[0]))) == 30
+    assert sum(map(int, re.findall(r">(\d+)</td>", page.partition("Confusion matrix")[2]))) == 30
 
 
 def test_compare_gives_a_row_for_each_head(folder):
@@ -116,7 +116,7 @@ def test_compare_freezes_heads_unless_it_is_told_to_tune():
         (["--set=fine_tune=true"], True),
     ]:
         settings = main.commands["compare"].make_context("compare", [".", *arguments]).params
-        _, (head, _) = options.build(["linear", "crc"], freeze=True, **settings)
+        _, (head, _) = options.build_several(["linear", "crc"], freeze=True, **settings)
         assert head.fine_tune is expected
 
 
@@ -126,7 +126,7 @@ def test_bad_files_cost_a_prediction_run_only_their_own_rows(
     shutil.copytree(folder / "007", tmp_path / "new")
     (tmp_path / "new/3.jpg").write_bytes(b"")
     (tmp_path / "new/link.jpg").symlink_to(tmp_path / "gone.jpg")
-    monkeypatch.setattr(saved, "_IMAGES_AT_ONCE", 5)
+    monkeypatch.setattr(predictions, "_IMAGES_AT_ONCE", 5)
     opened, read = [], decoding._read_file
     monkeypatch.setattr(decoding, "_read_file", lambda *given: opened.append(1) or read(*given))
 
@@ -241,6 +241,17 @@ def test_the_demo_scores_a_folder(folder, monkeypatch):
         ("predict MODEL FOLDER -o MODEL", "one of the inputs"),
         ("fit FOLDER --weights notes.txt -o notes.txt", "one of the inputs"),
         ("evaluate MODEL FOLDER --report m -o m", "its own file"),
+        ("predict MODEL FOLDER --classes 007,crow", "lists 'crow', which"),
+        ("predict MODEL FOLDER --coverage 90", "--coverage"),
+        ("fit FOLDER -o m TINY --validation FOLDER", "All the validation photos are training"),
+        ("fit FOLDER -o m TINY --validation PLAIN", "such as ['blue jay'"),
+        ("compare FOLDER --groups", "needs subfolders"),
+        ("compare FOLDER --groups site", "no column 'site'"),
+        ("compare FOLDER --backbone a --backbone b --weights notes.txt", "several backbones"),
+        ("compare FOLDER --extractor vgg19 --backbone a", "not a parameter of VGG19Features"),
+        ("compare FOLDER TINY --backbone nope", "'nope' is not in timm"),
+        ("add MODEL PLAIN -o m", "HierGATClassifier, which cannot take more photos"),
+        ("info notes.txt", "not a crckit model"),
         ("evaluate MODEL PLAIN", "knows none of these labels"),
     ],
 )
@@ -264,6 +275,23 @@ def test_help_imports_nothing_heavy():
 
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "--head" in result.stdout and not imported & {"torch", "numpy", "sklearn"}
+
+
+def test_a_quick_exit_keeps_the_output_the_status_and_the_exit_handlers(model, folder, tmp_path):
+    (tmp_path / "bad.jpg").touch()
+    arguments = ["predict", model, folder / "007/0.jpg", tmp_path / "bad.jpg", "--format", "json"]
+    script = tmp_path / "crckit"
+    script.write_text(
+        "import atexit; from crckit.cli.commands import main\n"
+        "atexit.register(print, 'handled'); main()"
+    )
+
+    result = subprocess.run(
+        [sys.executable, script, *arguments], capture_output=True, text=True, check=False
+    )
+
+    assert (result.returncode, result.stdout) == (1, run(*arguments).stdout + "handled\n")
+    assert "Cannot read 1 image" in result.stderr.splitlines()[-1]
 
 
 def test_a_file_that_hides_the_extractors_package_is_named(tmp_path):
