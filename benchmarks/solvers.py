@@ -1,4 +1,4 @@
-"""The collaborative heads beside vectorised float64 NumPy: fit plus predict, at a fixed alpha."""
+"""The collaborative heads beside vectorised float64 NumPy, and what choosing alpha costs them."""
 
 from functools import partial
 from itertools import pairwise
@@ -21,6 +21,7 @@ FIXED: dict[str, Any] = {"alpha": ALPHA, "class_weight": None, "fit_intercept": 
 SHAPES = [(2040, 6149, 768, 102), (6000, 5794, 768, 200), (6000, 5794, 4096, 200)]
 TALL = (50_000, 10_000, 384, 100)
 PATCHED, N_PATCHES = (2040, 2000, 512, 102), 12
+MANY_CLASSES = [(20_000, 2000, 384, 4000), (50_000, 2000, 384, 10_000)]
 REPEATS = 3
 _QUERIES_AT_ONCE = 2000  # all of them would need gigabytes of codes at the tall shape
 
@@ -122,9 +123,22 @@ def race_both(title: Any, data: tuple[np.ndarray, ...], device: str) -> None:
         race(f"ProCRC {title}", crckit.ProCRCClassifier(gamma=GAMMA, device=device, **FIXED), data)
 
 
+def time_the_search(shape: tuple[int, int, int, int], device: str) -> None:
+    """Set a default fit beside one that has nothing to choose."""
+    X, y, queries, truth = blobs(*shape)
+    for kind in (crckit.CRCClassifier, crckit.ProCRCClassifier):
+        heads = kind.paper(alpha=ALPHA, device=device), kind(device=device)
+        fixed, default = (timed(partial(head.fit, X, y), REPEATS) for head in heads)
+        accuracy = " and ".join(f"{head.score(queries, truth):.1%}" for head in heads)
+        check = f"{default.seconds / fixed.seconds:.1f} fixed fits; {accuracy}"
+        report(f"{kind.__name__}, default fit {shape}", "a fixed alpha", fixed, default, check)
+
+
 def run(folder: Path, device: str) -> None:
     race_both("on the photos' features", photo_features(folder, device), device)
     on_synthetic_features(folder, device)
+    for shape in (SHAPES[1], *MANY_CLASSES):
+        time_the_search(shape, device)
 
 
 def on_synthetic_features(folder: Path, device: str) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from crckit.collaborative import rules
 from crckit.collaborative.confidence import transformed
 from crckit.collaborative.dictionary import Dictionary, atom_scales, unit_rows
+from crckit.collaborative.screening import best_classes
 from crckit.collaborative.solvers import Solver, solve
 
 
@@ -62,6 +63,10 @@ class Coder:
     def scores(self, rows: Tensor) -> Tensor:
         """Give each class's score under the rule: (n_rows, n_classes), the least best."""
         return rules.class_scores(self.solver(rows.device), self._drivers(rows), (self.rule,))[0]
+
+    def best_classes(self, rows: Tensor) -> Tensor:
+        """Give the class of each row's least score, in as little as half the time."""
+        return best_classes(self.solver(rows.device), self._drivers(rows), self.rule)
 
     def residuals(self, rows: Tensor) -> Tensor:
         """Give each class's squared error in rebuilding the unit rows, by the plain code."""

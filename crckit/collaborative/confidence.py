@@ -32,7 +32,7 @@ def calibrate(
         transforms = tuple(name for name in transforms if name != "standard")
     if not len(scores):  # no class has a second sample to test on
         return transforms[0], 1.0
-    logits = torch.stack([transformed(scores, name) for name in transforms])
+    logits = torch.stack([transformed(scores, name).float() for name in transforms])
     smoothing = 1 / (trials.n_distinct + 2)
     sharpness, losses = fit_sharpness(logits, trials.targets, trials.weights, smoothing)
     best = int(losses.nan_to_num(torch.inf).argmin())

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from crckit.collaborative.products import gram, inner
+
 SMALL_PROBLEM = 2**28  # multiplications in a solve, below which float64 costs nothing one notices
 _CHUNK_VALUES = 2**23
 
@@ -39,10 +41,6 @@ def unit_rows(rows: Tensor, dtype: torch.dtype, intercept: float = 0.0) -> Tenso
 def atom_scales(scales: Tensor, targets: Tensor, sample_weight: Tensor | None) -> Tensor:
     """What each row is multiplied by. One atom of √k times a row acts as k copies of it."""
     return scales[targets] * (1 if sample_weight is None else sample_weight.sqrt().to(scales))
-
-
-def gram(rows: Tensor) -> Tensor:
-    return rows @ rows.T
 
 
 class Dictionary:
@@ -97,12 +95,13 @@ class Dictionary:
 
     def similarities(self, queries: Tensor) -> Tensor:
         """Compare every atom with every query: (n_atoms, n_queries), in the queries' dtype."""
-        products = self.atoms_as(queries.dtype) @ queries.T
+        products = inner(self.atoms_as(queries.dtype), queries)
         if not self.kernel_gamma:
             return products
         scales = self.atom_scales[:, None].to(queries.dtype)
-        distances = self._squared_lengths + queries.square().sum(1) - 2 * products / scales
-        return (-self.kernel_gamma * distances.clamp(min=0).to(queries.dtype)).exp() * scales
+        lengths = self._squared_lengths.to(queries.dtype) + queries.square().sum(1)
+        distances = torch.addcmul(lengths, products, -2 / scales).clamp(min=0)
+        return (-self.kernel_gamma * distances).exp() * scales
 
     def self_similarities(self, queries: Tensor) -> Tensor:
         return torch.ones_like(queries[:, 0]) if self.kernel_gamma else queries.square().sum(1)

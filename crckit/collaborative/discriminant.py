@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from crckit.collaborative.dictionary import gram
 from crckit.collaborative.metric import Metric, in_own_span
+from crckit.collaborative.products import gram
 
 _SHRINKAGE = 1.0
 _LEAST_CONTRAST, _CONTRAST_POWER = 0.1, 0.25

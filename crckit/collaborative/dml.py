@@ -26,7 +26,8 @@ from crckit.collaborative.growth import GrowingHead
 from crckit.collaborative.head import CollaborativeHead
 from crckit.collaborative.metric import Metric, settle
 from crckit.collaborative.procrc import ProCRCClassifier
-from crckit.collaborative.selection import Outcome, fit_coders
+from crckit.collaborative.selection import TEST_TRIALS, Outcome, fit_coders
+from crckit.collaborative.solvers import cheapest_form
 from crckit.collaborative.whitening import MetricSearch, cross_fitted_classes
 from crckit.training.head import TrainableHead
 from crckit.training.tuning import will_fine_tune
@@ -146,11 +147,14 @@ class MetricLearningHead(TrainableHead, GrowingHead):
         self.backbone_, self.history_, self.metric_kind_ = None, [], self.metric
         self._start_classifier(len(targets))
         plan, held = self.classifier_.plan(targets, self.row_weights_), np.arange(0)
+        plan = replace(plan, n_tests=TEST_TRIALS)  # they choose the share
         is_labelled = self.metric == "discriminant"
         shares = SHARES[self.metric] if self.metric_share == "auto" else (float(self.metric_share),)
         if plan.kernel_gamma != 0 and shares[0]:
             plan = replace(plan, alphas=_KERNEL_ALPHAS)
         if self.fine_tuned_ and isinstance(features, ImageFeatures):
+            sizes, is_kernel = torch.as_tensor(targets).bincount(), plan.kernel_gamma != 0
+            cheapest_form(sizes, self.n_features_in_, is_kernel, device)  # refuse before tuning
             features = features.decoded()
             bank, held = self._train(features, targets, device, hold_out=True)
             if len(held) < _ROWS_TO_CHOOSE_ALPHA and plan.kernel_gamma == 0:
@@ -159,7 +163,7 @@ class MetricLearningHead(TrainableHead, GrowingHead):
             features = features.with_backbone(self.backbone_)
         rows = features.view("whole")
         if self.fine_tuned_:  # while the rows are at hand, to save a pass of the backbone
-            self.familiarity_ = Familiarity.of(self.summarise(rows), targets)
+            self.familiarity_ = Familiarity.of(self.summarise(rows), targets, held)
         elif is_labelled or shares[1:]:
             seed = draw_seed(self.random_state)
             order = rows[:, 0].argsort(stable=True).numpy()  # so that shuffling changes nothing
@@ -171,6 +175,11 @@ class MetricLearningHead(TrainableHead, GrowingHead):
         self.sigma_, self.objective_history_, self.metric_share_, outcome = choice
         self.held_rows_: np.ndarray | None = held
         self._keep(outcome)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Give the most probable class of each row."""
+        best = self.map_batches(X, lambda rows: self.classifier_.best_classes(self._whitened(rows)))
+        return self.classes_[best]
 
     def logits(self, features: Tensor) -> Tensor:
         return self.classifier_.logits(self._whitened(features))
@@ -203,10 +212,11 @@ class MetricLearningHead(TrainableHead, GrowingHead):
             )
         base, share = self.classifier_, self.metric_share_
         if not (share and self.metric_kind_ == "discriminant"):
-            return copy.copy(base).set_params(device=self.device).loo_predict()
-        best = cross_fitted_classes(
-            base.coders_[0], self.sigma_, share, resolve_device(self.device)
-        )
+            return (
+                copy.copy(base).set_params(device=self.device, verbose=self.verbose).loo_predict()
+            )
+        device = resolve_device(self.device)
+        best = cross_fitted_classes(base.coders_[0], self.sigma_, share, device, self.verbose)
         return self._by_row(best.numpy()[base.atom_rows_.argsort()])
 
     def get_state(self) -> dict[str, Any]:
@@ -239,6 +249,8 @@ class MetricLearningHead(TrainableHead, GrowingHead):
             fit_intercept=False,
             kernel_gamma=0.0,
             robust=False,
+            n_tests=0,
+            verbose=False,
         )
         (frozen,) = fit_coders(features, labels, plan, features.device).coders
         module.fill(features, targets, weights, frozen)
@@ -352,6 +364,10 @@ class DMLCRCClassifier(MetricLearningHead):
         default="auto",
     )
     kernel_gamma: float | str = same_as(CRCClassifier, "kernel_gamma")
+
+    def check_parameters(self) -> None:
+        check_option("kernel", self.kernel, "auto", "linear", "rbf")
+        super().check_parameters()
 
 
 @estimator

@@ -10,19 +10,22 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
+from crckit.base.familiarity import Familiarity
 from crckit.base.head import CLASS_WEIGHT
 from crckit.base.held_out import HeldOut
 from crckit.base.inputs import Features
 from crckit.base.labels import class_weights
 from crckit.collaborative.coder import Coder
 from crckit.collaborative.growth import GrowingHead
-from crckit.collaborative.selection import SEARCH_TRIALS, Outcome, Plan, as_regions, fit_coders
+from crckit.collaborative.selection import TEST_TRIALS, Outcome, Plan, as_regions, fit_coders
 from crckit.collaborative.trials import make_trials
+from crckit.training.recipe import Recipe
 from extractors.runtime.devices import resolve_device
-from extractors.runtime.parameters import estimator, parameter
+from extractors.runtime.parameters import estimator, parameter, same_as
+from extractors.runtime.progress import progress_bar
 from extractors.runtime.settings import standard_torch
 
-_EXPLAINED_VALUES = 2**24
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 2**13, 2**24
 
 
 @estimator
@@ -38,7 +41,8 @@ class CollaborativeHead(GrowingHead):
     rule_ : str
     fit_intercept_ : bool
     loo_score_ : float
-        Leave-one-out accuracy under the class weights, on up to 2,048 rows. A row's near-copies
+        Leave-one-out accuracy under the class weights, on up to 2,048 rows: 1,024 with several
+        regions, and 512 if ``alpha`` is given or there are over 1,024 classes. A row's near-copies
         leave with it. NaN if no class has two distinct rows.
     """
 
@@ -46,7 +50,7 @@ class CollaborativeHead(GrowingHead):
 
     alpha: float | str = parameter(
         'float or "auto"',
-        'The ridge penalty λ. "auto" takes the best of 0.001 to 100 by exact leave-one-out.',
+        'The ridge penalty λ. "auto" searches 0.001 to 100 by exact leave-one-out, in five solves.',
         default="auto",
     )
     class_weight: Any = parameter(*CLASS_WEIGHT, default="balanced")
@@ -56,6 +60,7 @@ class CollaborativeHead(GrowingHead):
         "leave-one-out clearly prefers it.",
         default="auto",
     )
+    verbose: bool | int | str = same_as(Recipe, "verbose")
 
     @classmethod
     def paper(cls, **parameters: Any) -> Self:
@@ -70,10 +75,24 @@ class CollaborativeHead(GrowingHead):
         super().check_parameters()
         check_number("alpha", self.alpha, also=("auto",))
         check_option("fit_intercept", self.fit_intercept, "auto", True, False)
+        check_count("verbose", self.verbose, 0, also=("auto",))
 
     def learn(self, features: Features, targets: np.ndarray, device: torch.device) -> None:
-        plan = self.plan(targets, self.row_weights_)
-        self.keep(fit_coders(features.view(self.view), targets, plan, device))
+        rows, plan = features.view(self.view), self.plan(targets, self.row_weights_)
+        self.keep(fit_coders(rows, targets, plan, device))
+        self.familiarity_ = Familiarity.of(self.summarise(rows), targets)  # saves a second view
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Give the most probable class of each row."""
+        best = self.map_batches(X, self.best_classes)
+        return self.classes_[best]
+
+    def best_classes(self, features: Tensor) -> Tensor:
+        """Map a batch of the head's view to indices into ``classes_``."""
+        if len(self.coders_) > 1:
+            return self.logits(features).argmax(1)
+        ((coder, rows),) = self._pairs(features)
+        return coder.best_classes(rows)
 
     def logits(self, features: Tensor) -> Tensor:
         return self._pooled_logits(coder.scores(rows) for coder, rows in self._pairs(features))
@@ -103,7 +122,7 @@ class CollaborativeHead(GrowingHead):
             atoms = weights.abs().topk(count).indices
             return torch.stack([atoms.double(), weights.gather(1, atoms).double()], dim=1)
 
-        found = self.map_batches(X, largest, max(1, _EXPLAINED_VALUES // len(self.atom_rows_)))
+        found = self.map_batches(X, largest, max(1, _VALUES_AT_ONCE // len(self.atom_rows_)))
         return self._row_numbers()[self.atom_rows_[found[:, 0].astype(int)]], found[:, 1]
 
     @standard_torch()
@@ -114,11 +133,14 @@ class CollaborativeHead(GrowingHead):
         device = next(iter(used), None) or resolve_device(self.device)
         dictionary = self.coders_[-1].solver(device).dictionary
         predicted = np.empty(len(self.atom_rows_), dtype=int)
-        for positions in torch.arange(len(predicted), device=device).split(4 * SEARCH_TRIALS):
-            trials = make_trials(dictionary, positions, every_row=True)
-            scores = (trials.scores(c.solver(device), (c.rule,))[0] for c in self.coders_)
-            rows = self.atom_rows_[trials.positions.cpu().numpy()]
-            predicted[rows] = self._pooled_logits(scores).argmax(1).cpu().numpy()
+        n_at_once = max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // len(self.classes_)))
+        with progress_bar(self.verbose, len(predicted), "Leaving out", "row") as bar:
+            for positions in torch.arange(len(predicted), device=device).split(n_at_once):
+                trials = make_trials(dictionary, positions, every_row=True)
+                scores = (trials.scores(c.solver(device), (c.rule,))[0] for c in self.coders_)
+                rows = self.atom_rows_[trials.positions.cpu().numpy()]
+                predicted[rows] = self._pooled_logits(scores).argmax(1).cpu().numpy()
+                bar.update(len(positions))
         return self._by_row(predicted)
 
     def get_state(self) -> dict[str, Any]:
@@ -158,18 +180,20 @@ class CollaborativeHead(GrowingHead):
             class_weights=torch.as_tensor(by_class),
             sample_weight=None if sample_weight is None else torch.as_tensor(sample_weight),
             fit_intercept=None if self.fit_intercept == "auto" else bool(self.fit_intercept),
+            n_tests=TEST_TRIALS if self.alpha == "auto" else 0,
+            verbose=self.verbose,
             **self._method(),
         )
 
     def keep(self, outcome: Outcome, method: str = "leave-one-out") -> None:
         """Become the classifier that :func:`fit_coders` found by trials of this ``method``."""
         self._use(outcome.coders, outcome.order.numpy())
-        trials = outcome.trials
         self._fit_pooling(outcome)
+        trials = outcome.tests
         self.loo_score_, self.held_out_ = np.nan, None
         if not len(trials):
             return
-        logits, coder = self._pooled_logits(outcome.scores), self.coders_[0]
+        logits, coder = self._pooled_logits(outcome.test_scores), self.coders_[0]
         self.loo_score_ = trials.accuracy(-logits)
         if not coder.robust:  # the trials are the plain form's, and do not vouch for this one
             targets = trials.targets.cpu()

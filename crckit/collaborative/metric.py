@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from crckit.collaborative.dictionary import Dictionary, class_order, gram
+from crckit.collaborative.dictionary import Dictionary, class_order
+from crckit.collaborative.products import gram, inner
 from crckit.collaborative.solvers import CodeSolver, FeatureSolver, SampleSolver
 from crckit.collaborative.trials import make_trials, pick_rows
 
@@ -37,7 +38,7 @@ class Metric:
         """Give ``rows @ Σ^exponent``."""
         basis, rest = self.basis.to(rows), self.floor**exponent
         gains = (self.values**exponent - rest).to(rows)
-        return rest * rows + (rows @ basis.T * gains) @ basis
+        return rest * rows + inner(inner(rows, basis) * gains, basis.T)
 
     def whiten(self, rows: Tensor, share: float) -> Tensor:
         return self.power(rows.to(self.basis.dtype), -share / 2) if share else rows

@@ -13,24 +13,24 @@ def class_scores(
     solver: Solver, queries: Tensor, rules: tuple[str, ...], left_out: Tensor | None = None
 ) -> Tensor:
     """Score the classes under each of ``rules``: (n_rules, n_queries, n_classes), in float64."""
-    size, pieces = _chunk_size(solver), []
+    size, pieces = chunk_size(solver), []
     for start in range(0, len(queries), size):
         rows = slice(start, start + size)
         chunk = queries[rows].to(solver.dtype)
         sums = solver.sums(chunk, None if left_out is None else left_out[rows])
         sums = ClassSums(*(part.double() for part in sums))
         lengths = solver.dictionary.self_similarities(chunk.double())
-        pieces.append(torch.stack([_rule_scores(rule, sums, lengths, solver).T for rule in rules]))
+        pieces.append(torch.stack([rule_scores(rule, sums, lengths, solver).T for rule in rules]))
     return torch.cat(pieces, dim=1).clamp(min=TINY)
 
 
-def _chunk_size(solver: Solver) -> int:
+def chunk_size(solver: Solver) -> int:
     """How many queries to score at once."""
     size = min(_MIN_CHUNK, _MAX_CHUNK_VALUES // solver.values_per_query)
     return max(1, size, CACHED_VALUES // solver.values_per_query)
 
 
-def _rule_scores(rule: str, sums: ClassSums, lengths: Tensor, solver: Solver) -> Tensor:
+def rule_scores(rule: str, sums: ClassSums, lengths: Tensor, solver: Solver) -> Tensor:
     """Give the (n_classes, n_queries) scores of queries with these squared ``lengths``."""
     match, energy, code_norm = sums
     if rule == "probabilistic":  # ProCRC's ‖ŷ − ŷₖ‖²; class k's own equations give ŷ·ŷₖ

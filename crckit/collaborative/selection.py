@@ -1,5 +1,6 @@
 """Fit a coder to each region, with every open setting chosen by leave-out trials."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,13 +16,16 @@ from crckit.collaborative.dictionary import (
     unit_rows,
     working_dtype,
 )
-from crckit.collaborative.solvers import cheapest_form, solve
+from crckit.collaborative.solvers import Solver, cheapest_form, solve
 from crckit.collaborative.trials import Trials, make_trials, pick_rows
 from extractors.runtime.memory import explain_out_of_memory
+from extractors.runtime.progress import progress_bar
 
 ALPHAS = tuple(float(f"{10 ** (half / 2):.2g}") for half in range(-6, 5))  # 0.001 to 100
 UNTESTED_ALPHA = 0.1  # when no class has a second sample
-SEARCH_TRIALS = 2048
+SEARCH_TRIALS, TEST_TRIALS = 512, 2048  # the first choose the settings, the others judge them
+_MOST_TESTED_CLASSES = 1024  # with more, the tests' scores would outweigh the atoms
+_GOLDEN, _MOST_ATTEMPTS = 0.382, 5  # a golden search finds the peak of eleven in five
 _SEARCHED_REGIONS = 6
 _INTERCEPT_ROWS, _INTERCEPT_ALPHAS = 600, (0.01, 1.0)
 _INTERCEPT_GAIN = 0.025  # where it is needed it gains far more; less is usually chance
@@ -43,6 +47,8 @@ class Plan:
     robust: bool = False
     alphas: tuple[float, ...] = ALPHAS
     sample_weight: Tensor | None = None  # float64, on the CPU
+    n_tests: int = 0  # of the result, if more than SEARCH_TRIALS are wanted
+    verbose: bool | int | str = False
 
     @property
     def weight_unit(self) -> float:
@@ -65,8 +71,10 @@ class Plan:
 class Outcome:
     coders: list[Coder]
     order: Tensor  # the training row of each atom
-    trials: Trials
+    trials: Trials  # which chose the settings
     scores: list[Tensor]  # each region's (n_trials, n_classes)
+    tests: Trials  # the same or more, which judge the result
+    test_scores: list[Tensor]
 
 
 def as_regions(features: Tensor) -> Tensor:
@@ -98,16 +106,13 @@ def fit_coders(
         for rows, intercept in zip(regions.unbind(1), intercepts, strict=True)
     ]
     among = None if honest is None else order.argsort()[honest].to(device)
-    limit = SEARCH_TRIALS // min(n_regions, 2)
-    positions = pick_rows(dictionaries[-1].targets, limit, among)
-    trials = make_trials(dictionaries[-1], positions, honest=among)
-    alpha = plan.alpha or _best_alpha(dictionaries, trials, plan)
 
-    solvers, scores = [], []
-    for dictionary in dictionaries:
-        solvers.append(solve(dictionary, alpha, plan.gamma))
-        dictionary.forget_products()
-        scores.append(trials.scores(solvers[-1], plan.rules))
+    def pick_trials(limit: int) -> Trials:
+        positions = pick_rows(dictionaries[-1].targets, limit, among)
+        return make_trials(dictionaries[-1], positions, honest=among)
+
+    trials = pick_trials(SEARCH_TRIALS)
+    solvers, scores = zip(*_solve_regions(dictionaries, trials, plan), strict=True)
     best = int(np.sum([_merits(trials, s) for s in scores], 0).argmax()) if plan.rules[1:] else 0
     # The robust form borrows the plain form's temperature, so it must not depend on the scale.
     transforms = ("standard", "log") if plan.robust else TRANSFORMS
@@ -120,7 +125,7 @@ def fit_coders(
             dictionary.scales.cpu(),
             dictionary.kernel_gamma,
             intercept,
-            alpha,
+            solver.alpha,
             plan.gamma,
             plan.rules[best],
             plan.robust,
@@ -129,7 +134,13 @@ def fit_coders(
         )
         coder.solvers[device] = solver
         coders.append(coder)
-    return Outcome(coders, order, trials, [by_rule[best] for by_rule in scores])
+    chosen = [by_rule[best] for by_rule in scores]
+    n_tests = min(plan.n_tests // min(n_regions, 2), len(order if among is None else among))
+    if n_tests <= SEARCH_TRIALS or len(plan.class_weights) > _MOST_TESTED_CLASSES:
+        return Outcome(coders, order, trials, chosen, trials, chosen)
+    tests = pick_trials(n_tests)
+    test_scores = [tests.scores(solver, (plan.rules[best],))[0] for solver in solvers]
+    return Outcome(coders, order, trials, chosen, tests, test_scores)
 
 
 def build_dictionary(
@@ -166,28 +177,63 @@ def _sure_gain(gains: Tensor, trials: Trials, n_errors: float) -> float:
     return float(mean - n_errors * variance.sqrt())
 
 
-def gain_over(first: Coder, rival: Coder, trials: Trials, device: torch.device) -> float:
-    """How much better ``rival`` does on ``trials`` than ``first``, less two standard errors."""
-    if trials.n_distinct < 1.5:
+def gain_over(first: Outcome, rival: Outcome, tests: Trials, device: torch.device) -> float:
+    """How much better ``rival`` does on ``tests`` than ``first``, less two standard errors."""
+    if tests.n_distinct < 1.5:
         return 0.0
-    before, after = (
-        trials.smooth_hits(trials.scores(coder.solver(device), (coder.rule,))[0])
-        for coder in (first, rival)
-    )
-    return _sure_gain(after - before, trials, 2)
+
+    def hits(outcome: Outcome) -> Tensor:
+        (coder,), (scores,) = outcome.coders, outcome.test_scores
+        if tests is not outcome.tests:
+            (scores,) = tests.scores(coder.solver(device), (coder.rule,))
+        return tests.smooth_hits(scores)
+
+    return _sure_gain(hits(rival) - hits(first), tests, 2)
 
 
-def _best_alpha(dictionaries: list[Dictionary], trials: Trials, plan: Plan) -> float:
-    if not len(trials):
-        return UNTESTED_ALPHA * plan.weight_unit
-    searched = np.unique(np.linspace(0, len(dictionaries) - 1, _SEARCHED_REGIONS).astype(int))
-    merits = np.zeros((len(plan.alphas), len(plan.rules)))
-    for region in searched:
-        for row, alpha in zip(merits, plan.alphas, strict=True):
-            solver = solve(dictionaries[region], alpha * plan.weight_unit, plan.gamma)
-            row += _merits(trials, trials.scores(solver, plan.rules))
-    best = merits.max(1) / len(searched)
-    return plan.weight_unit * plan.alphas[np.flatnonzero(best >= best.max() - _TIE)[-1]]
+def _solve_regions(
+    dictionaries: list[Dictionary], trials: Trials, plan: Plan
+) -> list[tuple[Solver, Tensor]]:
+    """Give each region's solver at the given or best alpha, and its trials' scores by rule."""
+
+    def attempt(region: int, alpha: float) -> tuple[Solver, Tensor]:
+        solver = solve(dictionaries[region], alpha, plan.gamma)
+        scores = trials.scores(solver, plan.rules)
+        bar.update()
+        return solver, scores
+
+    def judge(place: int) -> tuple[float, dict[int, tuple[Solver, Tensor]]]:
+        found = {r: attempt(r, plan.alphas[place] * plan.weight_unit) for r in searched}
+        return np.mean([_merits(trials, scores) for _, scores in found.values()], 0).max(), found
+
+    alpha, solved, searched = plan.alpha or UNTESTED_ALPHA * plan.weight_unit, {}, []
+    if plan.alpha is None and len(trials):
+        spread = np.linspace(0, len(dictionaries) - 1, _SEARCHED_REGIONS, dtype=int)
+        searched = np.unique(spread).tolist()
+    n_solves = len(dictionaries) + (min(len(plan.alphas), _MOST_ATTEMPTS) - 1) * len(searched)
+    with progress_bar(plan.verbose, n_solves, "Solving", "solve") as bar:
+        if searched:
+            solved = golden_search(judge, len(plan.alphas))
+            alpha = solved[0][0].alpha
+        for region, dictionary in enumerate(dictionaries):
+            solved[region] = solved.get(region) or attempt(region, alpha)
+            dictionary.forget_products()
+        bar.total = bar.n  # the search may have ended early
+    return [solved[region] for region in range(len(dictionaries))]
+
+
+def golden_search[T](judge: Callable[[int], tuple[float, T]], n_places: int) -> T:
+    """Give what ``judge`` found at the peak of its merits. A tie goes to the later place."""
+    low, best, high = -1, round(_GOLDEN * (n_places + 1)) - 1, n_places
+    merit, found = judge(best)
+    while high - low > 2:
+        place = best + round(_GOLDEN * max(high - best, low - best, key=abs))
+        new_merit, new = judge(place)
+        if new_merit + (_TIE if place > best else -_TIE) > merit:
+            best, place, merit, found = place, best, new_merit, new
+        low, high = (low, place) if place > best else (place, high)
+        del new  # it may hold an N×N matrix
+    return found
 
 
 def _merits(trials: Trials, scores: Tensor) -> list[float]:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from crckit.collaborative.dictionary import Dictionary
+from crckit.collaborative.products import inner
 from extractors.runtime.memory import free_memory
 
 # Temporaries up to this size stay in the processor's cache, and need no fresh pages of memory.
@@ -118,10 +119,16 @@ class CodeSolver(Solver):
             codes = self._codes_from(queries, similarities)
         else:
             codes = self.codes_without(queries, left_out)
+        return ClassSums(self.matches(codes, similarities), *self.code_sums(codes))
+
+    def matches(self, codes: Tensor, similarities: Tensor) -> Tensor:
+        return self._class_dots(codes, self.dictionary.by_class(similarities))
+
+    def code_sums(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the two of :class:`ClassSums` that need no more than the codes."""
         blocks = self.dictionary.by_class(codes)
         mixed = (grams @ a for grams, a in zip(self.class_grams, blocks, strict=True))
-        factors = self.dictionary.by_class(similarities), mixed, blocks
-        return ClassSums(*(self._class_dots(codes, factor) for factor in factors))
+        return self._class_dots(codes, mixed), self._class_dots(codes, blocks)
 
     def _class_dots(self, codes: Tensor, blocks: Iterable[Tensor]) -> Tensor:
         pairs = zip(self.dictionary.by_class(codes), blocks, strict=True)
@@ -155,7 +162,7 @@ class SampleSolver(CodeSolver):
         return codes.scatter(1, left_out, 0).T.contiguous()
 
     def _codes_from(self, queries: Tensor, similarities: Tensor) -> Tensor:
-        return self.inverse @ similarities
+        return inner(self.inverse, similarities.T)
 
 
 class FeatureSolver(CodeSolver):
@@ -171,11 +178,11 @@ class FeatureSolver(CodeSolver):
             system = (atoms.T @ damped).mul_(self.coupling)
         else:
             damping, damped, system = [], atoms, dictionary.scatter(dtype)
-        self.projector = damped @ self._invert(system, is_damped=True)  # Z W
+        self.projector = inner(damped, self._invert(system, is_damped=True))  # Z W
         self.damped, self.damping, self.class_grams = damped, damping, grams
 
     def codes(self, queries: Tensor) -> Tensor:
-        return self.projector @ queries.T
+        return inner(self.projector, queries)
 
     def codes_without(self, queries: Tensor, left_out: Tensor) -> Tensor:
         damped, projector = self.damped[left_out], self.projector[left_out]  # (q, group, d)
@@ -184,8 +191,8 @@ class FeatureSolver(CodeSolver):
         block = own_block - self.coupling * damped @ projector.mT  # λ P[S, S]
         shift = _solve_each(block, (projector @ queries[:, :, None])[:, :, 0])[:, None]
         codes = self.codes(queries + self.coupling * (shift @ damped)[:, 0])
-        codes = codes.scatter_add(0, classmates.T, -(shift @ damping)[:, 0].T)
-        return codes.scatter(0, left_out.T, 0)
+        codes.scatter_add_(0, classmates.T, -(shift @ damping)[:, 0].T)
+        return codes.scatter_(0, left_out.T, 0)
 
     def _damping_rows(self, left_out: Tensor) -> tuple[Tensor, Tensor]:
         """The (q, n) atoms on which the left-out rows of λD⁻¹ can be non-zero, and those rows."""
@@ -213,7 +220,7 @@ class ScatterSolver(Solver):
         system = self.coupling * shares.sum(0)
         inverse = self._invert((system + system.T) / 2, is_damped=True)
         self.inverse = inverse.double()  # W/λ
-        self.rebuilders = shares.flatten(0, 1) @ inverse  # XₖᵀZₖW, stacked
+        self.rebuilders = inner(shares.flatten(0, 1), inverse)  # XₖᵀZₖW, stacked
 
     @property
     def values_per_query(self) -> int:
@@ -244,7 +251,7 @@ class ScatterSolver(Solver):
         pieces = []
         for first in range(0, self.dictionary.n_classes, step):
             rebuilders = self.rebuilders[first * width : (first + step) * width]
-            rebuilt = (drivers @ rebuilders.T).unflatten(1, (-1, width))  # (q, step, d)
+            rebuilt = inner(drivers, rebuilders).unflatten(1, (-1, width))  # (q, step, d)
             if left_out is not None:
                 (rows,) = torch.where((first <= place) & (place < first + step))
                 own = rows, place[rows] - first

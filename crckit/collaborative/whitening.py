@@ -21,6 +21,7 @@ from crckit.collaborative.selection import (
     gain_over,
 )
 from crckit.collaborative.trials import make_trials
+from extractors.runtime.progress import progress_bar
 
 _FOLDS = 5
 
@@ -62,8 +63,8 @@ class MetricSearch:
         best, most = Choice(metric, costs, shares[0], first), 0.0
         for share in shares[1:]:
             rival = self._fit(plan, metric, share)
-            trials = (rival if share else first).trials
-            if (gain := gain_over(first.coders[0], rival.coders[0], trials, self.device)) > most:
+            tests = (rival if share else first).tests  # the held rows, unless neither has a metric
+            if (gain := gain_over(first, rival, tests, self.device)) > most:
                 best, most = Choice(metric, costs, share, rival), gain
         return best
 
@@ -107,24 +108,28 @@ class MetricSearch:
 
 
 def cross_fitted_classes(
-    coder: Coder, metric: Metric, share: float, device: torch.device
+    coder: Coder, metric: Metric, share: float, device: torch.device, verbose: bool | int | str
 ) -> Tensor:
     """Classify each atom without it, under a discriminant metric from other atoms' labels."""
     rows = metric.power(coder.training_rows(), share / 2)
     rows, targets, weights = unit_rows(rows, rows.dtype), coder.targets, coder.sample_weight
     folds = torch.as_tensor(copy_groups(rows, targets.numpy()) % _FOLDS)
     predicted = torch.empty_like(targets)
-    for fold in folds.unique():
-        is_known = folds != fold
-        known_weights = None if weights is None else weights[is_known]
-        unseen = discriminant(
-            rows[is_known].to(device), targets[is_known].to(device), known_weights
-        )
-        outcome = _fit_like(coder, unseen.whiten(rows, share), targets.numpy(), weights, device)
-        solver, positions = outcome.coders[0].solver(device), (~is_known).nonzero()[:, 0]
-        # The atoms are in class order already, so they keep their positions.
-        trials = make_trials(solver.dictionary, positions.to(device), every_row=True)
-        predicted[trials.positions.cpu()] = trials.scores(solver, (coder.rule,))[0].argmin(1).cpu()
+    with progress_bar(verbose, len(rows), "Leaving out", "row") as bar:
+        for fold in folds.unique():
+            is_known = folds != fold
+            known_weights = None if weights is None else weights[is_known]
+            unseen = discriminant(
+                rows[is_known].to(device), targets[is_known].to(device), known_weights
+            )
+            outcome = _fit_like(coder, unseen.whiten(rows, share), targets.numpy(), weights, device)
+            solver, positions = outcome.coders[0].solver(device), (~is_known).nonzero()[:, 0]
+            # The atoms are in class order already, so they keep their positions.
+            trials = make_trials(solver.dictionary, positions.to(device), every_row=True)
+            predicted[trials.positions.cpu()] = (
+                trials.scores(solver, (coder.rule,))[0].argmin(1).cpu()
+            )
+            bar.update(len(positions))
     return predicted
 
 

@@ -159,6 +159,16 @@ def test_the_validation_score_is_near_chance_on_random_labels():
     model = make_pipeline(tiny.whole(), head).fit(images, labels)
 
     assert head.validation_score_ < 0.6 < model.score(images, labels)
+    assert len(head.familiarity_.unseen) == len(head.held_rows_)  # which set its threshold
+
+
+def test_a_solve_too_large_for_memory_is_refused_before_tuning(monkeypatch):
+    images, labels = np.zeros((3000, 8, 8, 3), np.uint8), np.arange(3000) % 2
+    monkeypatch.setattr("crckit.collaborative.solvers.free_memory", lambda device: 10**6)
+    monkeypatch.delattr("crckit.training.head.TrainableHead._train")
+
+    with pytest.raises(MemoryError, match="kernel='linear'"):
+        make_pipeline(tiny.whole(), tiny.head("dml-crc")).fit(images, labels)
 
 
 @pytest.mark.parametrize("loss", ["discriminative", "reconstruction"])
