@@ -143,7 +143,7 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
     def set_state(self, state: dict[str, Any]) -> None:
         """Become the fitted extractor whose :meth:`get_state` gave ``state``."""
         self.backbone_ = restore_backbone(state["backbone"])
-        self.layout_ = state["layout"] and Layout(**state["layout"])
+        self.layout_ = state["layout"] and Layout.restore(**state["layout"])
         self.precision_ = state["precision"]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -235,24 +235,39 @@ class _RegionExtractor(Extractor):
         "(left, top, right, bottom) boxes, from 0 to 1: one list, or a list for each layer.",
         default=52,
     )
+    pooling: str = parameter(
+        '"auto", "salient" or "mean"',
+        'How a box pools its cells. "salient" weighs each by how much it stands out: by the class '
+        'token\'s attention, or else by its activation. "auto" is that, but for your own boxes.',
+        default="auto",
+    )
+    zoom: bool | str = parameter(
+        '"auto" or bool',
+        "Take a second, closer look at what stands out, for all layers but the last. It doubles "
+        'the time of a pass. "auto" does so, but for your own boxes or a single layer.',
+        default="auto",
+    )
 
     def layout(self) -> Layout:
-        return make_layout(self.regions, self.n_layers)
+        return make_layout(self.regions, self.n_layers, self.pooling, self.zoom)
 
 
 @documented
 @dataclass(eq=False, repr=False)
 class RegionFeatures(_RegionExtractor):
-    """A vector for each region of an image: the mean of the feature map over a box."""
+    """A vector for each region of an image: the feature map, pooled over a box."""
 
     backbone: str | nn.Module = same_as(GlobalFeatures, "backbone")
 
 
-@documented
+@estimator
 class XceptionRegions(_RegionExtractor):
-    """The graph paper's set-up: :class:`RegionFeatures` on Xception."""
+    """The graph paper's set-up: plain means of one look by Xception."""
 
     backbone: ClassVar[str] = "legacy_xception"
+
+    pooling: str = same_as(_RegionExtractor, "pooling", default="mean")
+    zoom: bool | str = same_as(_RegionExtractor, "zoom", default=False)
 
 
 @documented

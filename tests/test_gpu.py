@@ -69,21 +69,12 @@ def test_gpu_memory_stays_flat_over_many_fits(photos):
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
-def test_replayed_features_do_not_depend_on_their_neighbours(photos, backbone):
+def test_features_do_not_depend_on_their_neighbours(photos, backbone):
     extractor = tiny.regions(backbone=backbone, precision="bfloat16", batch_size=4, cache=None)
     together = np.asarray(extractor.fit_transform(photos[0]))
 
     np.testing.assert_array_equal(extractor.transform(photos[0][::-1]), together[::-1])
     np.testing.assert_array_equal(extractor.transform(photos[0][[7]]), together[[7]])
-
-
-@pytest.mark.parametrize("name", ["hiergat", "linear"])
-def test_a_replayed_head_answers_each_new_photo(photos, name):
-    model = make_pipeline(tiny.regions(), tiny.head(name)).fit(*photos)
-
-    one_by_one = np.vstack([model.predict_proba([image]) for image in photos[0]])
-
-    np.testing.assert_allclose(one_by_one, model.predict_proba(photos[0]), atol=1e-4)
 
 
 def test_float32_stays_exact_in_a_program_that_allows_tf32(photos):

@@ -213,7 +213,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         """Check the training input, note what it is like, and give what :meth:`learn` takes."""
         if isinstance(X, ImageFeatures):
             self.n_features_in_ = math.prod(X.view_shape(self.view))
-            self.extractor_fingerprint_ = X.encoder.fingerprint
+            self.extractor_fingerprint_ = X.encoder.fingerprint(self.view)
         else:
             self.extractor_fingerprint_ = None
             X = self._checked_array(X, reset=True)
@@ -280,7 +280,9 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         check_is_fitted(self)
         if not isinstance(X, ImageFeatures) or self.extractor_fingerprint_ is None:
             return ArrayFeatures(self._checked_array(X, reset=False), self.layer_sizes_)
-        if X.encoder.fingerprint != self.extractor_fingerprint_:
+        if X.encoder.fingerprint(self.view) != self.extractor_fingerprint_:
+            X = X.with_plain_means()  # what every head in a file of format 1 was fitted on
+        if X.encoder.fingerprint(self.view) != self.extractor_fingerprint_:
             raise ValueError(
                 f"This {type(self).__name__} was fitted behind a different extractor: the weights, "
                 "image size or regions have changed. Use the extractor that it was fitted with, "

@@ -3,17 +3,23 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
 from crckit.base.head import LAYER_SIZES
-from crckit.graph.network import HierGAT, Trace
+from crckit.collaborative.dml import MAX_KERNEL_ROWS
+from crckit.graph.collaborator import Collaborator
+from crckit.graph.network import ARCHITECTURES, HierGAT, Parts, Trace
 from crckit.graph.objective import GraphObjective, automatic_anchor
 from crckit.training.head import TrainableHead
 from extractors.networks.encoder import View
 from extractors.runtime.devices import placed
 from extractors.runtime.parameters import estimator, parameter
 
+_COLLABORATIVE_SHARE = 0.5
+_SWITCH = '"auto" or bool'
 _PAPER: dict[str, Any] = {
     "architecture": "paper",
     "optimizer": "sgd",
@@ -41,6 +47,7 @@ class HierGATClassifier(TrainableHead):
     ----------
     anchor_ : float
         0 if the backbone was frozen.
+    collaborative_share_ : float
 
     Examples
     --------
@@ -60,19 +67,48 @@ class HierGATClassifier(TrainableHead):
     aggregation: str = parameter(
         '"concat" or "mean"', "How the attention heads are combined.", default="concat"
     )
+    attention: bool = parameter(
+        "bool", "False leaves each region to itself; n_clusters=1 turns off pooling.", default=True
+    )
     attention_dropout: float = parameter(
         "float", "The share of the attention's edges that each step drops.", default=0.2
     )
     architecture: str = parameter(
         '"refined" or "paper"',
-        "The paper's model loses to a linear probe; HierGAT says what the refined one adds.",
+        'What "auto" means in the next seven parameters: on, or off as in the paper, whose model '
+        "loses to a linear probe.",
         default="refined",
+    )
+    conditioning: bool | str = parameter(
+        _SWITCH,
+        "Centre the regions, damp what varies within a class, and give them one length.",
+        default="auto",
+    )
+    noise: float | str = parameter(
+        'float or "auto"',
+        "The deviation of the noise that training adds to each channel, over a region's length.",
+        default="auto",
+    )
+    skip: bool | str = parameter(
+        _SWITCH, "Let each region keep its own vector through the attention.", default="auto"
+    )
+    average: bool | str = parameter(
+        _SWITCH, "Divide the clusters' sums by the number of regions.", default="auto"
+    )
+    probe: bool | str = parameter(
+        _SWITCH, "Average the graph's logits with a built-in linear probe's.", default="auto"
+    )
+    collaborative_share: float | str = parameter(
+        'float or "auto"',
+        "The share of the logits that comes from DML-CRC on the mean of the regions, below 1. "
+        f'"auto" is {_COLLABORATIVE_SHARE} for up to {MAX_KERNEL_ROWS:,} rows, and then 0.',
+        default="auto",
     )
     anchor: float | str = parameter(
         'float or "auto"',
         "How strongly fine-tuning holds an image's features to its frozen ones; 0 lets them go. "
-        '"auto" is up to 4 when the frozen features are good and photos are few, and 0 for the '
-        "paper's architecture.",
+        '"auto" is up to 4 when the frozen features are good and photos are few, and 0 without '
+        "the probe, which judges them.",
         default="auto",
     )
     layer_sizes: Sequence[int] | None = parameter(*LAYER_SIZES, default=None)
@@ -89,7 +125,13 @@ class HierGATClassifier(TrainableHead):
         check_option("aggregation", self.aggregation, "concat", "mean")
         check_option("architecture", self.architecture, "refined", "paper")
         check_number("attention_dropout", self.attention_dropout, zero=True, below=1)
-        check_number("anchor", self.anchor, zero=True, also=("auto",))
+        check_option("attention", self.attention, True, False)
+        for name in ("conditioning", "skip", "average", "probe"):
+            check_option(name, getattr(self, name), "auto", True, False)
+        for name in ("anchor", "noise"):
+            check_number(name, getattr(self, name), zero=True, also=("auto",))
+        share = self.collaborative_share
+        check_number("collaborative_share", share, zero=True, below=1, also=("auto",))
 
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> HierGAT:
         return HierGAT(
@@ -101,23 +143,69 @@ class HierGATClassifier(TrainableHead):
             n_clusters=self.n_clusters,
             aggregation=self.aggregation,
             attention_dropout=self.attention_dropout,
-            architecture=self.architecture,
+            **self._parts()._asdict(),
         )
+
+    def _parts(self) -> Parts:
+        given = {name: getattr(self, name) for name in Parts._fields}
+        chosen = {name: value for name, value in given.items() if value != "auto"}
+        return ARCHITECTURES[self.architecture]._replace(**chosen)
+
+    def _is_as_fitted(self) -> bool:
+        return super()._is_as_fitted() and self._parts() == self.module_.parts
 
     def initialize(
         self, module: HierGAT, features: Tensor, targets: Tensor, weights: Tensor
     ) -> None:
-        odds = module.initialize(features, targets, weights) if module.is_refined else 0
+        odds = module.initialize(features, targets, weights)
         automatic = automatic_anchor(odds, len(targets) / len(self.classes_))
         anchor = automatic if self.anchor == "auto" else float(self.anchor)
         self.anchor_ = anchor if self.fine_tuned_ else 0.0
 
+    def summarise(self, features: Tensor) -> Tensor:
+        """Give the mean of the regions, in which the last layer counts as much as the others."""
+        n_last = self.layer_sizes_[-1]
+        last = features[:, -n_last:].mean(1)
+        return (last + features[:, :-n_last].mean(1)) / 2 if self.layer_sizes_[1:] else last
+
+    def learn_from_summaries(
+        self, summaries: Tensor, targets: np.ndarray, sample_weight: Any, device: torch.device
+    ) -> None:
+        share = self.collaborative_share
+        if share == "auto":
+            is_on = self.architecture == "refined" and len(targets) <= MAX_KERNEL_ROWS
+            share = _COLLABORATIVE_SHARE * is_on
+        self.collaborator_: Collaborator | None = None
+        if share:
+            own = {key: getattr(self, key) for key in ("class_weight", "random_state", "verbose")}
+            data = summaries, self.classes_[targets], sample_weight
+            self.collaborator_ = Collaborator.fit(float(share), *data, device=device, **own)
+
+    @property
+    def collaborative_share_(self) -> float:
+        return self.collaborator_.share if self.collaborator_ else 0.0
+
+    def logits(self, features: Tensor) -> Tensor:
+        logits, member = super().logits(features), self.collaborator_
+        return member.blend(logits, self.summarise(features)) if member else logits
+
+    def embed(self, features: Tensor) -> Tensor:
+        """Give the graph's representation: the mean of the regions after attention."""
+        return self.trace(features).nodes.mean(1)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.module_.assign.in_features
+
     def get_state(self) -> dict[str, Any]:
-        return super().get_state() | {"anchor": self.anchor_}
+        state = super().get_state()
+        member = self.collaborator_ and self.collaborator_.state()
+        return state | {"anchor": self.anchor_, "collaborator": member}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self.anchor_ = state["anchor"]
+        self.anchor_, member = state["anchor"], state["collaborator"]
+        self.collaborator_ = member and Collaborator.restore(**member)
 
     def trace(self, features: Tensor) -> Trace:
         """Look inside the fitted module, for a batch that :meth:`map_batches` gives."""

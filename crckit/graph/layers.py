@@ -28,20 +28,27 @@ class GraphAttention(nn.Module):
         bound = math.sqrt(6 / (n_heads + head_dim))
         nn.init.uniform_(self.score, -bound, bound)
 
-    def forward(self, nodes: Tensor, keep_own: bool = False) -> Tensor:
-        """Map (n, n_nodes, n_channels) to (n, n_nodes, width); ``keep_own`` adds each ``z_i``."""
+    def forward(self, nodes: Tensor, skip: bool = False, attend: bool = True) -> Tensor:
+        """Map (n, n_nodes, n_channels) to (n, n_nodes, width).
+
+        ``skip`` adds each node's own ``z_i``, which is all that it gets without ``attend``.
+        """
         n_heads, head_dim, _ = self.score.shape
         projected = self.project(nodes)
         z = projected.unflatten(2, (n_heads, head_dim)).transpose(1, 2)
+        if attend:
+            z = self._weights(projected, skip).to(z.dtype) @ z
+        mixed = z.transpose(1, 2)  # (n, n_nodes, n_heads, head_dim)
+        return (mixed.flatten(2) if self.concat else mixed.mean(2)) + self.bias.to(z.dtype)
+
+    def _weights(self, projected: Tensor, skip: bool) -> Tensor:
         # One product for all heads, through a block-diagonal matrix, needs no copy of z.
         halves = F.linear(projected, torch.block_diag(*self.score.mT)).to(self.score.dtype)
-        own, other = halves.unflatten(2, (n_heads, 2)).permute(3, 0, 2, 1)  # (n, n_heads, n_nodes)
+        own, other = halves.unflatten(2, (-1, 2)).permute(3, 0, 2, 1)  # (n, n_heads, n_nodes)
         scores = F.leaky_relu(own[..., :, None] + other[..., None, :], NEGATIVE_SLOPE)
         attention = F.dropout(scores.softmax(-1), self.dropout, self.training)
-        if keep_own:
-            attention = attention + torch.eye(nodes.shape[1], device=nodes.device)
-        mixed = (attention.to(z.dtype) @ z).transpose(1, 2)  # (n, n_nodes, n_heads, head_dim)
-        return (mixed.flatten(2) if self.concat else mixed.mean(2)) + self.bias.to(z.dtype)
+        own_places = torch.eye(projected.shape[1], device=projected.device)
+        return attention + own_places if skip else attention
 
 
 def mincut_loss(assignment: Tensor, layer_sizes: tuple[int, ...]) -> Tensor:

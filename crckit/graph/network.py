@@ -1,7 +1,7 @@
 """The torch module of hierarchical graph attention: region vectors in, logits out."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,24 @@ from crckit.graph.layers import GatedReadout, GraphAttention
 from crckit.training.probe import Probe
 
 _INPUT_LENGTH = 7.0  # it sets the first layer's pace, and much longer inputs overfit
-_NOISE = 0.04  # each channel's deviation, over that length: the margin that training asks for
 _LEAST_SPREAD = 1e-6
+
+
+class Parts(NamedTuple):
+    """The switches of :class:`HierGATClassifier` that shape its network."""
+
+    attention: bool = True
+    conditioning: bool = False
+    noise: float = 0.0
+    skip: bool = False
+    average: bool = False
+    probe: bool = False
+
+
+ARCHITECTURES = {
+    "paper": Parts(),
+    "refined": Parts(conditioning=True, noise=0.04, skip=True, average=True, probe=True),
+}
 
 
 class Trace(NamedTuple):
@@ -22,6 +38,7 @@ class Trace(NamedTuple):
 
     nodes: Tensor  # (n, n_regions, width) after attention
     assignment: Tensor  # (n, n_regions, n_clusters) rows sum to one
+    clusters: Tensor  # (n, n_clusters, width)
     votes: Tensor  # (n, n_clusters, n_classes)
     members: list[Tensor]  # the (n, n_classes) logits of the graph, then of the probe if any
     summary: Tensor  # (n, n_channels) from `HierGAT.summarise`
@@ -42,6 +59,9 @@ class HierGAT(nn.Module):
     n_classes : int
     n_heads, head_dim, n_clusters, aggregation, attention_dropout, architecture
         See :class:`HierGATClassifier`.
+    **parts
+        Its switches ``attention``, ``conditioning``, ``noise``, ``skip``, ``average`` and
+        ``probe``, where they differ from the architecture's.
 
     Examples
     --------
@@ -64,10 +84,11 @@ class HierGAT(nn.Module):
         aggregation: str = "concat",
         attention_dropout: float = 0.2,
         architecture: str = "refined",
+        **parts: Any,
     ) -> None:
         super().__init__()
         self.layer_sizes = tuple(layer_sizes)
-        self.is_refined = architecture == "refined"
+        self.parts = ARCHITECTURES[architecture]._replace(**parts)
         concat = aggregation == "concat"
         width = n_heads * head_dim if concat else head_dim
         self.attention = nn.ModuleList(
@@ -76,23 +97,28 @@ class HierGAT(nn.Module):
         )
         self.assign = nn.Linear(width, n_clusters)
         self.readout = GatedReadout(width, n_classes)
-        if self.is_refined:
-            self.register_buffer("sharpness", torch.ones(()))
+        if self.parts.conditioning:
             self.register_buffer("input_length", torch.tensor(_INPUT_LENGTH))
             self.conditioner = Conditioner(n_channels)
+        if self.parts.probe:
+            self.register_buffer("sharpness", torch.ones(()))
             self.probe = Probe(n_channels, n_classes)
             for parameter in self.readout.value.parameters():
                 nn.init.zeros_(parameter)
 
     @torch.no_grad()
     def initialize(self, regions: Tensor, targets: Tensor, weights: Tensor) -> float:
-        """Fit the refined model's conditioner and probe; give the probe's odds of being right."""
+        """Fit the conditioner and the probe; give the probe's odds of being right, or 0."""
         means = self._last_layer_mean(regions)
 
         def summaries(known: np.ndarray) -> Tensor:
-            self.conditioner.fit(regions, means[known], targets[known])
-            return self.conditioner(means)
+            if self.parts.conditioning:
+                self.conditioner.fit(regions, means[known], targets[known])
+            return self.summarise(regions)
 
+        if not self.parts.probe:
+            summaries(np.arange(len(targets)))
+            return 0.0
         held_out = self.probe.fit(means, targets, weights, summaries)
         self.sharpness.fill_(held_out.sharpness)
         return held_out.odds
@@ -101,41 +127,41 @@ class HierGAT(nn.Module):
         """Give each image one vector, of about unit length, from its last layer."""
         mean = self._last_layer_mean(regions)
         with torch.autocast(regions.device.type, enabled=False):
-            return self.conditioner(mean) if self.is_refined else F.normalize(mean)
+            return self.conditioner(mean) if self.parts.conditioning else F.normalize(mean)
 
     def forward(self, regions: Tensor) -> Tensor:
         """Map (n, n_regions, n_channels) to (n, n_classes) logits."""
         members = torch.stack(self.trace(regions).members)
-        if not self.is_refined:
+        if not self.parts.probe:
             return members[0]
         # After few steps the graph is still timid, which must not dilute the probe's confidence.
         spreads = members.std(2, keepdim=True).clamp(min=_LEAST_SPREAD)
         return members.mean(0) * (self.sharpness * spreads.amax(0) / spreads.mean(0))
 
     def trace(self, regions: Tensor) -> Trace:
-        inputs, summary = regions, self.summarise(regions)
-        if self.is_refined:
-            inputs = self.conditioner(regions, self.input_length)
-            if self.training:  # one draw for all of an image's regions, or pooling would undo it
-                inputs = inputs.add(torch.randn_like(inputs[:, :1]), alpha=_NOISE * _INPUT_LENGTH)
+        parts, summary = self.parts, self.summarise(regions)
+        inputs = self.conditioner(regions, self.input_length) if parts.conditioning else regions
+        if self.training and parts.noise:
+            length = _INPUT_LENGTH if parts.conditioning else inputs.detach().norm(dim=2).mean()
+            # One draw for all of an image's regions, or pooling would undo it.
+            inputs = inputs + torch.randn_like(inputs[:, :1]) * (parts.noise * length)
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)
-        nodes = F.elu(
-            torch.cat([attend(layer, self.is_refined) for attend, layer in layers], dim=1)
-        )
+        attended = [attend(layer, parts.skip, parts.attention) for attend, layer in layers]
+        nodes = F.elu(torch.cat(attended, dim=1))
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
-        votes = self.readout(self._shares(assignment).mT @ nodes).to(regions.dtype)
-        members = [votes.sum(1), self.probe(summary)] if self.is_refined else [votes.sum(1)]
-        return Trace(nodes, assignment, votes, members, summary)
+        clusters = self._shares(assignment).mT @ nodes
+        votes = self.readout(clusters).to(regions.dtype)
+        members = [votes.sum(1), self.probe(summary)] if parts.probe else [votes.sum(1)]
+        return Trace(nodes, assignment, clusters, votes, members, summary)
 
     def region_votes(self, regions: Tensor) -> Tensor:
         """Split the graph's logits, less their bias, exactly: (n, n_regions, n_classes)."""
-        nodes, assignment, *_ = self.trace(regions)
-        shares = self._shares(assignment)
-        gates = self.readout.gate(shares.mT @ nodes).sigmoid()
+        nodes, assignment, clusters, *_ = self.trace(regions)
+        shares, gates = self._shares(assignment), self.readout.gate(clusters).sigmoid()
         return (shares @ gates) * F.linear(nodes, self.readout.value.weight)
 
     def _shares(self, assignment: Tensor) -> Tensor:
-        return assignment / assignment.shape[1] if self.is_refined else assignment
+        return assignment / assignment.shape[1] if self.parts.average else assignment
 
     def _last_layer_mean(self, regions: Tensor) -> Tensor:
         return regions[:, -self.layer_sizes[-1] :].mean(1)

@@ -72,6 +72,8 @@ def _portable(parameters: dict[str, Any]) -> dict[str, Any]:
     dropped = {"device", "checkpoint", "memory", "steps"}
     if parameters.get("cache") not in (None, "memory"):
         dropped.add("cache")
+    if callable(parameters.get("augment")):  # a file holds no code
+        dropped.add("augment")
     return {name: value for name, value in parameters.items() if name not in dropped}
 
 

@@ -49,6 +49,10 @@ def _from_1(node: Any) -> Any:
         state["precision"] = "bfloat16"  # as "auto" meant: wherever the hardware has it
     elif state:
         state = _head_state_1(state)
+    if "regions" in parameters:
+        parameters = parameters | {"pooling": "mean", "zoom": False}
+    if "architecture" in parameters:
+        parameters = parameters | {"collaborative_share": 0.0}
     if "alpha" in parameters:
         parameters = _collaborative_parameters_1(parameters)
     return {
@@ -69,7 +73,7 @@ def _fields_1(value: Any) -> Any:
     fields = {name: _fields_1(part) for name, part in value.items() if name != "kind"}
     constants: dict[str, dict[str, Any]] = {
         "Backbone": {"arguments": {}, "hub_name": None, "reading": None},
-        "Layout": {"grid": 42},
+        "Layout": {"grid": 42, "pooling": "mean", "zoom": None},
         "Coder": {"robust_steps": 10, "robust_floor": 1e-4},
         "Preprocessing": {"crop_fraction": 0.875, "managed_colours": False},
     }
@@ -82,6 +86,8 @@ def _head_state_1(state: dict[str, Any]) -> dict[str, Any]:
         state["loo_score"] = state.pop("validation_score")
     if "metric" in state:
         state["metric_kind"] = "residual"
+    if "anchor" in state:
+        state["collaborator"] = None
     if "voting" in state:
         state["vote_floor"] = 0.1 / len(state["coders"]) if state["voting"] == "hard" else 1e-300
     if "module" in state:

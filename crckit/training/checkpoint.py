@@ -42,7 +42,7 @@ def content_of(features: Features) -> Any:
     if not isinstance(features, ImageFeatures):
         return features
     tunable = [[values.numel() for values in stage] for stage in features.encoder.backbone.stages()]
-    return features.encoder.fingerprint, tunable, list(map(digest, features.images))
+    return features.encoder.fingerprint("regions"), tunable, list(map(digest, features.images))
 
 
 class Checkpoint:

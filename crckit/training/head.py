@@ -35,7 +35,6 @@ from extractors.runtime.devices import placed
 from extractors.runtime.parameters import estimator
 from extractors.runtime.progress import progress_bar
 from extractors.runtime.repeatable import seeded, single_threaded
-from extractors.runtime.replay import replayed
 from extractors.transformers import draw_seed
 
 _SPARED_SHARE, _MOST_SPARED = 0.1, 100  # of the photos train the head but not the backbone
@@ -75,6 +74,11 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         """What to minimise."""
         return Objective(module, self.label_smoothing)
 
+    def learn_from_summaries(
+        self, summaries: Tensor, targets: np.ndarray, sample_weight: Any, device: torch.device
+    ) -> None:
+        """Fit whatever needs the training rows' summaries from the final backbone."""
+
     def embed(self, features: Tensor) -> Tensor:
         """Map a batch of the head's view to the vectors that :meth:`transform` gives."""
         return self.summarise(features)
@@ -111,13 +115,12 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         hold_out = self.early_stopping and self.validation_ is None
         self.module_, unseen = self._train(features, targets, device, hold_out)
         if self.fine_tuned_:
-            self.familiarity_ = Familiarity.of(self._summaries(features), targets, unseen)
+            self._use_summaries(self._summaries(features), targets, unseen, hold_out, device)
         if hold_out:
             self._keep_held_out(features[unseen], targets[unseen], device, "held-out rows")
 
     def logits(self, features: Tensor) -> Tensor:
-        module = placed(self.module_, features.device, features.dtype)
-        return replayed(module, features) if len(features) == 1 else module(features)
+        return placed(self.module_, features.device, features.dtype)(features)
 
     def transform(self, X: Any) -> np.ndarray:
         """Give a vector for each row from the tuned backbone, for another estimator to use."""
@@ -128,7 +131,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         state["backbone"] = self.backbone_ and self.backbone_.state()
         if hasattr(self, "module_"):
             state["module"] = self.module_.state_dict()
-            if not fits(self._new_module, state["module"]):
+            if not self._is_as_fitted():
                 name = type(self).__name__
                 raise ValueError(f"The {name}'s parameters have changed since fit. Fit it again.")
         return state | {"history": self.history_}
@@ -139,6 +142,9 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             self.module_ = restore_module(self._new_module, state["module"])
         self.backbone_: Backbone | None = state["backbone"] and restore_backbone(state["backbone"])
         self.fine_tuned_, self.history_ = self.backbone_ is not None, state["history"]
+
+    def _is_as_fitted(self) -> bool:
+        return fits(self._new_module, self.module_.state_dict())
 
     def _new_module(self) -> nn.Module:
         return self.build_module(self._view_shape(), len(self.classes_))
@@ -165,6 +171,19 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             self._keep_held_out(fresh, own.targets[own.fresh], device, "validation set")
             if self.backbone_ is not None and self.familiarity_:
                 self.familiarity_ = self.familiarity_.tried_on(self._summaries(fresh))
+
+    def _use_summaries(
+        self,
+        summaries: Tensor,
+        targets: np.ndarray,
+        unseen: np.ndarray,
+        hold_out: bool,
+        device: torch.device,
+    ) -> None:
+        self.familiarity_ = Familiarity.of(summaries, targets, unseen if self.fine_tuned_ else None)
+        rows = np.setdiff1d(np.arange(len(targets)), unseen if hold_out else [])
+        weights = None if self.sample_weight_ is None else self.sample_weight_[rows]
+        self.learn_from_summaries(summaries[rows], targets[rows], weights, device)
 
     def _keep_held_out(
         self, features: Features, targets: np.ndarray, device: torch.device, method: str
@@ -193,14 +212,16 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         frozen = self._frozen_view(
             features, not encoder or hold_out or spares or self._initializes()
         )
-        if encoder is None:
-            self.familiarity_ = Familiarity.of(self.summarise(frozen), targets)
         unseen = np.arange(0)
         if hold_out or spares:
             unseen = self._unseen_rows(frozen, targets, hold_out, seed, checkpoint)
+        if encoder is None:
+            self._use_summaries(self.summarise(frozen), targets, unseen, hold_out, device)
         held = unseen if hold_out else np.arange(0)
         kept = np.setdiff1d(np.arange(len(targets)), held)
         everything = Examples.of(features if encoder else frozen, targets, weights)
+        if encoder and encoder.zoom(self.view) and isinstance(features, ImageFeatures):
+            everything.zooms = features.zoom_crops()
         training, validation = everything[kept], everything[held] if self.early_stopping else None
         if own:
             values = own.features if encoder else self._frozen_view(own.features, True)

@@ -35,6 +35,7 @@ class Examples:
     positions: Tensor  # (n,) each row's place in `values`
     targets: Tensor  # (n,)
     weights: Tensor  # (n,)
+    zooms: Tensor | None = None  # (n, 2, 3) where the frozen backbone takes its second look
 
     @classmethod
     def of(cls, inputs: Any, targets: np.ndarray, weights: np.ndarray) -> Examples:
@@ -47,16 +48,19 @@ class Examples:
         return len(self.targets)
 
     def __getitem__(self, rows: np.ndarray) -> Examples:
-        return Examples(self.values, self.positions[rows], self.targets[rows], self.weights[rows])
+        return Examples(self.values, *(part[rows] for part in self._by_row()))
 
     def near(self, device: torch.device) -> Examples:
         values = to_device_if_it_fits(self.values, device)
-        labels = (part.to(values.device) for part in (self.positions, self.targets, self.weights))
-        return Examples(values, *labels)
+        return Examples(values, *(part.to(values.device) for part in self._by_row()))
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        inputs = self.values.index_select(0, self.positions[rows])
-        return inputs, self.targets[rows], self.weights[rows]
+    def take(self, rows: Tensor) -> tuple[Tensor, ...]:
+        positions, *others = (part[rows] for part in self._by_row())
+        return self.values.index_select(0, positions), *others
+
+    def _by_row(self) -> list[Tensor]:
+        zooms = [] if self.zooms is None else [self.zooms]
+        return [self.positions, self.targets, self.weights, *zooms]
 
 
 @dataclass
@@ -86,6 +90,7 @@ class Loop:
             training = training.near(device)
             groups = parameter_groups(self.objective, self.encoder, recipe)
             is_replayed = device.type == "cuda" and self.objective.replayable
+            is_replayed &= not callable(recipe.augment)
             optimizer = ScheduledOptimizer(groups, recipe, device, is_replayed)
             loss = torch.zeros((), device=device)
             step = Step(
@@ -127,7 +132,7 @@ class Loop:
             done, total = epoch * n_steps + index, self.recipe.max_epochs * n_steps
             rate = step.optimizer.set_progress(done, total)
             self.objective.before_step(index, n_steps)
-            call(*training.take(rows), rows)
+            call(rows, *training.take(rows))
             if (index + 1) % _STEPS_BETWEEN_CHECKS == 0 or index + 1 == n_steps:
                 self._require_finite(step.total_loss)
                 loss = step.total_loss.item() / (index + 1)

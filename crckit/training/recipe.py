@@ -1,5 +1,6 @@
 """The training parameters that all trainable heads share."""
 
+from collections.abc import Callable
 from numbers import Integral
 from os import PathLike
 from typing import Any
@@ -46,8 +47,11 @@ class Recipe:
         '"cosine" warms up over the first tenth of the steps.',
         default="cosine",
     )
-    augment: bool = parameter(
-        "bool", "Rotate, zoom and shift pictures at random while fine-tuning.", default=True
+    augment: bool | Callable = parameter(
+        "bool or callable",
+        "Rotate, zoom and shift pictures at random while fine-tuning. Or your own transform, such "
+        "as torchvision's, from one uint8 tensor of shape (3, height, width) to another.",
+        default=True,
     )
     flip: bool = parameter("bool", "Let augmentation mirror pictures too.", default=True)
     label_smoothing: float = parameter(
@@ -85,7 +89,9 @@ class Recipe:
         check_option("fine_tune", self.fine_tune, "auto", True, False)
         check_option("optimizer", self.optimizer, "adamw", "sgd")
         check_option("schedule", self.schedule, "cosine", "constant")
-        for name in ("augment", "flip", "early_stopping"):
+        if not callable(self.augment):
+            check_option("augment", self.augment, True, False)
+        for name in ("flip", "early_stopping"):
             check_option(name, getattr(self, name), True, False)
         for name in ("max_epochs", "batch_size", "n_iter_no_change"):
             check_count(name, getattr(self, name))

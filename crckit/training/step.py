@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from crckit.training.objective import Objective
 from crckit.training.optimizer import ScheduledOptimizer
-from extractors.features.augment import random_crops, resample
+from extractors.features.augment import central_crops, random_crops, resample, transformed, within
+from extractors.features.looks import look
 from extractors.networks.encoder import Encoder, View
 from extractors.runtime.devices import autocast
 
@@ -63,9 +64,8 @@ class Step:
         return not torch.equal(before, torch.get_rng_state())
 
     def __call__(self, *batch: Tensor) -> None:
-        inputs, targets, weights, rows = (part.to(self.total_loss.device) for part in batch)
-        recipe = self.optimizer.recipe
-        shards = self._encode(inputs, recipe.augment) if self.encoder else []
+        rows, inputs, targets, weights, *zooms = (part.to(self.total_loss.device) for part in batch)
+        shards = self._encode(inputs, *zooms) if self.encoder else []
         features = torch.cat(shards).detach().requires_grad_() if shards else inputs.float()
         with autocast(inputs.device, self.precision):
             loss = (self.objective(features, targets, rows) * weights).mean()
@@ -79,22 +79,53 @@ class Step:
 
     def logits(self, inputs: Tensor) -> Tensor:
         """Classify a batch as it is, without training on it."""
-        features = torch.cat(self._encode(inputs, False, False)) if self.encoder else inputs
+        encoder = self.encoder
+
+        def run(pixels: Tensor) -> Tensor:
+            assert encoder is not None
+            with torch.no_grad(), autocast(pixels.device, self.precision):
+                looks = look(encoder.backbone, pixels, encoder.zoom(self.view))
+                return encoder.pool(looks, self.view)
+
+        features = torch.cat([*self._map(run, inputs.chunk(self.n_shards))]) if encoder else inputs
         with torch.no_grad():
             return self.objective.logits(features.float())
 
-    def _encode(self, pixels: Tensor, augment: bool, for_training: bool = True) -> list[Tensor]:
+    def _encode(self, pixels: Tensor, zooms: Tensor | None = None) -> list[Tensor]:
         encoder = self.encoder
         assert encoder is not None
-        crops = random_crops(len(pixels), self.optimizer.recipe.flip, pixels.device)
+        pixels, crops = self._augmented(pixels, zooms)
+        size = encoder.backbone.preprocessing.image_size
 
-        def run(pixels: Tensor, crops: Tensor) -> Tensor:
-            size = encoder.backbone.preprocessing.image_size
-            cut = resample(pixels, crops, size) if augment else encoder.backbone.crop_centre(pixels)
-            with torch.set_grad_enabled(for_training), autocast(pixels.device, self.precision):
+        def run(pixels: Tensor, crops: Tensor | None = None) -> Tensor:
+            cut = pixels if crops is None else resample(pixels, crops, size)
+            with torch.enable_grad(), autocast(pixels.device, self.precision):
                 return encoder(cut, self.view)
 
-        return list(self._map(run, pixels.chunk(self.n_shards), crops.chunk(self.n_shards)))
+        parts = [pixels] if crops is None else [pixels, crops]
+        return list(self._map(run, *(part.chunk(self.n_shards) for part in parts)))
+
+    def _augmented(self, pixels: Tensor, zooms: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Give pictures and the crops to cut from them, or None if they are cut already.
+
+        Each picture shows one of its two looks, at random, so that the second costs no time.
+        """
+        assert self.encoder is not None
+        recipe, backbone = self.optimizer.recipe, self.encoder.backbone
+        n_images, device, middle = len(pixels), pixels.device, backbone.preprocessing.crop_fraction
+        frames = central_crops(n_images, 1.0, device)
+        if zooms is not None:  # with a margin, so that the zoom is the middle of its frame
+            margins = central_crops(n_images, 1 / middle, device)
+            is_close = torch.rand(n_images, 1, 1, device=device) < 0.5
+            frames = within(zooms, margins).where(is_close, frames)
+        if callable(recipe.augment):
+            framed = resample(pixels, frames, pixels.shape[1])
+            return transformed(framed, recipe.augment, backbone.preprocessing), None
+        if recipe.augment:
+            return pixels, within(frames, random_crops(n_images, recipe.flip, device))
+        if zooms is None:
+            return backbone.crop_centre(pixels), None
+        return pixels, within(frames, central_crops(n_images, middle, device))
 
     def _backbone_gradients(self, shards: list[Tensor], upstream: Tensor) -> dict[Tensor, Tensor]:
         parameters: list[Tensor] = list(self._backbone_parameters)

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from extractors.features.cache import open_store
 from extractors.features.inference import Runtime, encode
+from extractors.features.looks import LookCache, zoom_crops
 from extractors.features.pixels import allocate, read_pixels
-from extractors.networks.backbone import Backbone
+from extractors.networks.backbone import Backbone, Encoding
 from extractors.networks.encoder import Encoder, View
 from extractors.reading.images import ImageSource, digest
 from extractors.runtime.progress import progress_bar
@@ -74,44 +76,12 @@ class ImageFeatures(NDArrayOperatorsMixin):
         ``"whole"`` gives ``(n_images, n_features)``, and ``"regions"`` gives
         ``(n_images, n_regions, n_channels)``.
         """
-        encoder, runtime = self.encoder, self.runtime
+        encoder = self.encoder
         result = allocate((len(self), *encoder.shape(view)), torch.float32)
-        cache = runtime.cache if self._caches_features else None
-        whole_store, cell_store = open_store(cache, "whole"), open_store(cache, "cells")
-        digests = self._digests()
-        network = f"{encoder.backbone.cache_name[:32]}-{runtime.cache_name}"
-        keys = [f"{content}-{network}" for content in digests]
-
-        def fill(row: int, whole: Tensor, cells: Tensor | None) -> None:
-            # One image at a time, so that a hit and a miss are rounded alike.
-            result[row] = encoder.pool(whole[None], None if cells is None else cells[None], view)[0]
-
-        missing = []
-        needs_cells = encoder.needs_cells(view)
-        with single_threaded():
-            for row, key in enumerate(keys):
-                whole, cells = whole_store.get(key), cell_store.get(key) if needs_cells else None
-                if whole is None or (needs_cells and cells is None):
-                    missing.append(row)
-                else:
-                    fill(row, whole, cells)
-        if not missing:
-            return result
-        with (
-            closing(encode(encoder.backbone, self._read(missing, digests), runtime)) as encodings,
-            progress_bar(runtime.verbose, len(missing), "Features", "image") as bar,
-        ):
-            for row, (whole, cells) in encodings:
-                if not whole.isfinite().all():
-                    raise ValueError(
-                        f"The backbone gives NaN or infinity for {self.images[row]}. Check its "
-                        "weights, or try precision='float32'."
-                    )
-                whole_store.put(keys[row], whole)
-                cell_store.put(keys[row], cells)
-                with single_threaded():
-                    fill(row, whole, cells)
-                bar.update()
+        with closing(self._looks(view)) as found:
+            for row, looks in found:
+                with single_threaded():  # one at a time, so that a hit and a miss are rounded alike
+                    result[row] = encoder.pool(Encoding(*(part[None] for part in looks)), view)[0]
         return result
 
     @standard_torch()
@@ -136,10 +106,24 @@ class ImageFeatures(NDArrayOperatorsMixin):
         pixels, rows = self._decoded or self.decoded().pixels()
         return pixels, torch.as_tensor(rows)
 
+    @standard_torch()
+    def zoom_crops(self) -> Tensor | None:
+        """Give the (n_images, 2, 3) affine map from each second look to its picture, if any."""
+        if (zoom := self.encoder.zoom("regions")) is None:
+            return None
+        saliency = {row: looks.saliency[0] for row, looks in self._looks("regions")}
+        glances = torch.stack([saliency[row] for row in range(len(self))])
+        return zoom_crops(self.encoder.backbone, glances, zoom)
+
     def with_backbone(self, backbone: Backbone) -> ImageFeatures:
         """The same images and layout through a fine-tuned backbone, which is never cached."""
         encoder = Encoder(backbone, self.encoder.layout)
         return self._changed(encoder=encoder, _caches_features=False, _array=None)
+
+    def with_plain_means(self) -> ImageFeatures:
+        """The same images and boxes, as the plain means of one look."""
+        layout = self.encoder.layout and replace(self.encoder.layout, pooling="mean", zoom=None)
+        return self._changed(encoder=Encoder(self.encoder.backbone, layout), _array=None)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -189,6 +173,33 @@ class ImageFeatures(NDArrayOperatorsMixin):
         other = copy.copy(self)
         vars(other).update(vars(self), **attributes)
         return other
+
+    def _looks(self, view: View) -> Generator[tuple[int, Encoding]]:
+        """Yield each row's looks: the cached ones, and then the others as they are computed."""
+        backbone, runtime, zoom = self.encoder.backbone, self.runtime, self.encoder.zoom(view)
+        network = f"{backbone.cache_name[:32]}-{runtime.cache_name}"
+        cache = LookCache(runtime.cache if self._caches_features else None, network, zoom)
+        digests, missing = self._digests(), []
+        for row, content in enumerate(digests):
+            if (looks := cache.get(content, self.encoder.needs_cells(view))) is None:
+                missing.append(row)
+            else:
+                yield row, looks
+        if not missing:
+            return
+        with (
+            closing(encode(backbone, self._read(missing, digests), runtime, zoom)) as encodings,
+            progress_bar(runtime.verbose, len(missing), "Features", "image") as bar,
+        ):
+            for row, looks in encodings:
+                if not looks.whole.isfinite().all():
+                    raise ValueError(
+                        f"The backbone gives NaN or infinity for {self.images[row]}. Check its "
+                        "weights, or try precision='float32'."
+                    )
+                cache.put(digests[row], looks)
+                yield row, looks
+                bar.update()
 
     def _digests(self) -> list[str]:
         return [digest(image) if self.runtime.cache else "" for image in self.images]

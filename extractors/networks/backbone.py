@@ -2,18 +2,22 @@
 
 import hashlib
 import math
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from extractors.networks.architectures import Architecture
+from extractors.networks.attention import Attention
 from extractors.networks.layers import Operations, layers_to_exempt, set_training, stage_names
 from extractors.networks.outputs import Outputs, Reading, find_reading, plain_reading, run
 from extractors.runtime.repeatable import seeded, single_threaded
 
 CROP_FRACTION = 0.875  # the papers resize to 256 and crop 224
+_LEAST_SALIENCY = 1e-9  # so that a map with nothing in it is weighed evenly
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Preprocessing:
 class Encoding(NamedTuple):
     whole: Tensor  # (n_images, n_features)
     cells: Tensor  # (n_images, height * width, n_channels)
+    saliency: Tensor  # (n_images, height * width) how much each cell stands out; sums to one
 
 
 class Backbone(nn.Module):
@@ -63,6 +68,8 @@ class Backbone(nn.Module):
     n_features, n_channels : int
         The widths of the whole-image vector and of the map.
     has_class_token, is_transformer : bool
+    shows_attention : bool
+        Whether saliency is the class token's attention.
     fingerprint, map_fingerprint : str
         The first names the architecture, weights and preprocessing, on any machine. The second
         also names where the map is read from.
@@ -91,7 +98,7 @@ class Backbone(nn.Module):
         self.eval()
         with torch.no_grad(), single_threaded():
             images = self._normalise(self._pattern())
-            with Operations() as operations:
+            with Operations() as operations, Attention() as attention:
                 outputs = run(network, images)
             if reading == "find":
                 reading = find_reading(network, images, outputs)
@@ -105,6 +112,7 @@ class Backbone(nn.Module):
         self.n_features: int = whole.shape[1]
         self.map_shape = None if feature_map is None else tuple(feature_map.shape[1:3])
         self.n_channels: int = 0 if feature_map is None else feature_map.shape[3]
+        self.shows_attention = self._attended(attention, outputs) is not None
         self._stage_names = stage_names(network)
         self._exempt: set[str] | None = None
         self.requires_grad_(False).zero_grad()
@@ -112,8 +120,16 @@ class Backbone(nn.Module):
 
     def forward(self, pixels: Tensor) -> Encoding:
         """Encode pixels from 0 to 255, of shape (n_images, image_size, image_size, 3)."""
-        whole, feature_map = self.reading.read(self._run(pixels))
-        return Encoding(whole, whole[:, None] if feature_map is None else feature_map.flatten(1, 2))
+        images, attention = self._normalise(pixels), Attention()
+        with attention if self.is_transformer else nullcontext():
+            outputs = run(self.network, images, self.reading)
+        whole, feature_map = self.reading.read(outputs)
+        cells = whole[:, None] if feature_map is None else feature_map.flatten(1, 2)
+        saliency = self._attended(attention, outputs)
+        if saliency is None:  # how strongly a cell shows what the whole picture shows
+            values = cells.detach().float()
+            saliency = (values * values.mean(1, keepdim=True)).sum(2).clamp(min=0)
+        return Encoding(whole, cells, F.normalize(saliency + _LEAST_SALIENCY, p=1))
 
     def crop_centre(self, pixels: Tensor) -> Tensor:
         size = self.preprocessing.image_size
@@ -176,8 +192,14 @@ class Backbone(nn.Module):
         content.update(f"{self.map_shape} {self.preprocessing.managed_colours}".encode())
         self.cache_name = content.hexdigest()
 
-    def _run(self, pixels: Tensor) -> Outputs:
-        return run(self.network, self._normalise(pixels), self.reading)
+    def _attended(self, attention: Attention, outputs: Outputs) -> Tensor | None:
+        """Give the class token's attention to each cell, in the last block."""
+        reading = self.reading
+        has_grid = self.is_transformer and self.map_shape and not reading.channels_first
+        if reading.token is None or not has_grid:
+            return None
+        paid = attention.paid_by(reading.token, outputs[reading.cells or ""].shape[1])
+        return None if paid is None else reading.arrange(paid).flatten(1)
 
     def _normalise(self, pixels: Tensor) -> Tensor:
         return ((pixels - self.shift) * self.scale).permute(0, 3, 1, 2)
@@ -188,8 +210,10 @@ class Backbone(nn.Module):
         return values.view(1, size, size, 3)
 
     def _form(self) -> dict[str, torch.Size] | None:
-        try:  # on two images, since statistics of the batch need more than one
-            outputs = self._run(self._pattern().expand(2, -1, -1, -1))
+        # Two images, since statistics of the batch need more than one.
+        images = self._normalise(self._pattern().expand(2, -1, -1, -1))
+        try:
+            outputs = run(self.network, images, self.reading)
         except AssertionError, RuntimeError, TypeError, ValueError:
             return None
         return {place: values.shape for place, values in outputs.items()}

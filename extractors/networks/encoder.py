@@ -5,9 +5,10 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from extractors.networks.backbone import Backbone
-from extractors.networks.regions import Layout, pooling_matrix
+from extractors.networks.backbone import Backbone, Encoding
+from extractors.networks.regions import Layout, Zoom, pooling_matrix
 
 type View = Literal["whole", "regions"]
 
@@ -39,12 +40,14 @@ class Encoder(nn.Module):
     def layer_sizes(self) -> tuple[int, ...]:
         return self.layout.layer_sizes if self.layout else (1,)
 
-    @property
-    def fingerprint(self) -> str:
-        """Names the weights, preprocessing and layout."""
-        boxes = self.layout and [[round(edge, 9) for edge in box] for box in self.layout.boxes]
-        network = self.backbone.map_fingerprint if self.layout else self.backbone.fingerprint
+    def fingerprint(self, view: View) -> str:
+        """Name the weights, preprocessing and layout."""
+        layout = self.layout
+        boxes = layout and [[round(edge, 9) for edge in box] for box in layout.boxes]
+        network = self.backbone.map_fingerprint if layout else self.backbone.fingerprint
         described = f"({network!r}, {boxes}, {self.layer_sizes})"
+        if layout and view == "regions" and (layout.zoom or layout.pooling != "mean"):
+            described += str([layout.pooling, *(layout.zoom or ()), self.backbone.shows_attention])
         return hashlib.sha256(described.encode()).hexdigest()
 
     def shape(self, view: View) -> tuple[int, ...]:
@@ -62,17 +65,29 @@ class Encoder(nn.Module):
     def needs_cells(self, view: View) -> bool:
         return view == "regions" and self.layout is not None
 
-    def forward(self, pixels: Tensor, view: View) -> Tensor:
-        whole, cells = self.backbone(pixels)
-        return self.pool(whole, cells, view)
+    def zoom(self, view: View) -> Zoom | None:
+        return self.layout.zoom if self.layout and view == "regions" else None
 
-    def pool(self, whole: Tensor, cells: Tensor | None, view: View) -> Tensor:
-        """Make ``view``, in float32, from the backbone's output."""
-        whole = whole.float()
-        if cells is None or not self.needs_cells(view):
-            return whole if view == "whole" else whole[:, None]
-        with torch.autocast(cells.device.type, enabled=False):
-            regions = self.pooling.expand(len(cells), -1, -1).bmm(cells.float())
+    def forward(self, pixels: Tensor, view: View) -> Tensor:
+        """Make ``view`` from one look at pixels that are cut to size, as training does."""
+        return self.pool(Encoding(*(part[:, None] for part in self.backbone(pixels))), view)
+
+    def pool(self, looks: Encoding, view: View) -> Tensor:
+        """Make ``view``, in float32, from parts of shape (n_images, n_looks, ...)."""
+        whole = looks.whole.float()
+        if self.layout is None or view == "whole":
+            return whole[:, 0] if view == "whole" else whole
+        n_last = self.layer_sizes[-1]
+        with torch.autocast(whole.device.type, enabled=False):
+            close = self._means(self.pooling[:-n_last], looks, -1)
+            regions = torch.cat([close, self._means(self.pooling[-n_last:], looks, 0)], dim=1)
         if self.backbone.has_class_token:
-            return torch.cat([regions, whole[:, None].expand(-1, regions.shape[1], -1)], dim=2)
+            token = whole.mean(1, keepdim=True).expand(-1, regions.shape[1], -1)
+            return torch.cat([regions, token], dim=2)
         return regions
+
+    def _means(self, boxes: Tensor, looks: Encoding, look: int) -> Tensor:
+        cells, shares = looks.cells[:, look].float(), boxes.expand(looks.cells.shape[0], -1, -1)
+        if self.layout and self.layout.pooling == "salient":
+            shares = F.normalize(shares * looks.saliency[:, look, None], p=1, dim=2, eps=1e-30)
+        return shares.bmm(cells)

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,14 @@ _PAPER_SHAPES = (  # width and height, by layer
 _WHOLE_IMAGE: Box = (0.0, 0.0, 1.0, 1.0)
 
 
+class Zoom(NamedTuple):
+    """How a second look frames the salient cells of the first."""
+
+    deviations: float = 2.2  # of their positions, to each side of their centre
+    least_side: float = 0.36  # of the picture's
+    most_side: float = 0.7  # or a subject that fills the picture would be seen twice alike
+
+
 @dataclass(frozen=True)
 class Layout:
     """Boxes on an image, in order of layer.
@@ -38,11 +46,17 @@ class Layout:
         How many consecutive boxes each layer has.
     grid : int
         The side that the feature map is upsampled to.
+    pooling : str
+        "mean", or "salient" to weigh each cell by its saliency.
+    zoom : Zoom or None
+        With one, every layer but the last lies on a second, closer look.
     """
 
     boxes: tuple[Box, ...]
     layer_sizes: tuple[int, ...]
     grid: int = GRID
+    pooling: str = "mean"
+    zoom: Zoom | None = None
 
     def __post_init__(self) -> None:
         if len(self.boxes) > MAX_REGIONS:
@@ -51,12 +65,29 @@ class Layout:
             raise ValueError(f"grid must be from 1 to {_MAX_GRID}, got {self.grid!r}.")
 
     @classmethod
+    def restore(cls, zoom: Any, **fields: Any) -> Layout:
+        return cls(**fields, zoom=zoom and Zoom(*zoom))
+
+    @classmethod
     def from_layers(cls, layers: list[list[Box]]) -> Layout:
         return cls(tuple(box for layer in layers for box in layer), tuple(map(len, layers)))
 
 
-def make_layout(regions: Any, n_layers: int) -> Layout:
-    """Build the layout that an extractor's ``regions`` and ``n_layers`` describe."""
+def make_layout(regions: Any, n_layers: int, pooling: str = "mean", zoom: Any = False) -> Layout:
+    """Build the layout that an extractor's parameters describe."""
+    if pooling not in ("auto", "salient", "mean"):
+        raise ValueError(f"pooling must be 'auto', 'salient' or 'mean', got {pooling!r}.")
+    if zoom not in ("auto", True, False):
+        raise ValueError(f"zoom must be 'auto', True or False, got {zoom!r}.")
+    layout, is_ours = _boxes(regions, n_layers), isinstance(regions, Integral)
+    if pooling == "auto":
+        pooling = "salient" if is_ours else "mean"
+    if zoom == "auto":
+        zoom = is_ours and n_layers > 1
+    return replace(layout, pooling=pooling, zoom=Zoom() if zoom else None)
+
+
+def _boxes(regions: Any, n_layers: int) -> Layout:
     if not isinstance(regions, Integral):
         return _user_layout(regions)
     if not isinstance(n_layers, Integral) or n_layers < 1:

@@ -5,14 +5,12 @@ import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 # Recording, and the test before it, change what the whole process may do.
 _recording = threading.RLock()
-_replays: WeakKeyDictionary[nn.Module, dict[torch.Size, Replay]] = WeakKeyDictionary()
 
 
 @functools.cache
@@ -77,13 +75,3 @@ class Replay:
         with _recording, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             self._result = function(*self._inputs)
         return graph
-
-
-def replayed(module: nn.Module, batch: Tensor) -> Any:
-    """Give ``module(batch)`` for a finished module; on a GPU, from a graph for that shape."""
-    if not batch.is_cuda:
-        return module(batch)
-    with _recording:
-        replay = _replays.setdefault(module, {}).setdefault(batch.shape, Replay(batch.device))
-        result = replay(module, batch)
-        return result.clone() if isinstance(result, Tensor) else [part.clone() for part in result]

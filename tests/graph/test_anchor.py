@@ -10,7 +10,7 @@ from tests import tiny
 def test_an_anchor_keeps_features_near_the_frozen_ones(photos):
     def drift(anchor):
         head = tiny.head("hiergat", anchor=anchor, max_epochs=6, augment=False, early_stopping=True)
-        frozen = tiny.regions(backbone="test_vit").fit_transform(photos[0])
+        frozen = tiny.regions(backbone="test_vit", zoom=False).fit_transform(photos[0])
         tuned = frozen.with_backbone(head.fit(frozen, photos[1]).backbone_)
         before, after = (head.module_.summarise(x.view("regions")) for x in (frozen, tuned))
         return (after - before).norm()

@@ -42,7 +42,9 @@ def test_one_matrix_equals_upsample_crop_and_mean(shape):
 
 
 def test_an_extractor_gives_the_literal_regions_of_its_network(photos):
-    extractor = tiny.regions(regions=52, n_layers=3, image_size=224).fit()
+    extractor = tiny.regions(
+        regions=52, n_layers=3, image_size=224, pooling="mean", zoom=False
+    ).fit()
     features, backbone = extractor.transform(photos[0][:2]), extractor.backbone_
     pixels = backbone.crop_centre(features.pixels()[0]).permute(0, 3, 1, 2) / 255
     mean, std = (torch.tensor(backbone.network.pretrained_cfg[k]) for k in ("mean", "std"))

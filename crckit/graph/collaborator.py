@@ -1,0 +1,59 @@
+"""The graph head's collaborative member: DML-CRC on standardised summaries of the regions."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crckit.collaborative.dml import DMLCRCClassifier
+
+_LEAST_DEVIATION = 0.25  # of the mean one, or a channel that is nearly always zero would shout
+
+
+@dataclass(eq=False)
+class Collaborator:
+    """``share`` is its part of the head's logits. ``power`` is ½ for rectified features, else 1."""
+
+    share: float
+    power: float
+    centre: Tensor
+    deviation: Tensor
+    classifier: DMLCRCClassifier
+
+    @classmethod
+    def fit(
+        cls,
+        share: float,
+        summaries: Tensor,
+        labels: np.ndarray,
+        sample_weight: np.ndarray | None,
+        **parameters: Any,
+    ) -> Self:
+        power = 0.5 if summaries.min() >= 0 else 1.0
+        deviation, centre = torch.std_mean(summaries.double() ** power, 0, correction=0)
+        deviation = deviation.clamp(min=_LEAST_DEVIATION * float(deviation.mean()) or 1.0)
+        classifier = DMLCRCClassifier(fine_tune=False, **parameters)
+        member = cls(share, power, centre.float(), deviation.float(), classifier)
+        classifier.fit(member.standardised(summaries).numpy(), labels, sample_weight)
+        classifier.set_params(device="auto")  # it follows each batch, and a pickle opens anywhere
+        classifier.familiarity_ = classifier.held_out_ = None  # the head has its own
+        return member
+
+    def standardised(self, summaries: Tensor) -> Tensor:
+        values = summaries.sign() * summaries.abs() ** self.power
+        return (values - self.centre.to(values)) / self.deviation.to(values)
+
+    def blend(self, logits: Tensor, summaries: Tensor) -> Tensor:
+        own = self.classifier.logits(self.standardised(summaries))
+        return logits.lerp(own.to(logits), self.share)
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {"classifier": self.classifier.get_state()}
+
+    @classmethod
+    def restore(cls, classifier: dict[str, Any], **values: Any) -> Self:
+        member = cls(**values, classifier=DMLCRCClassifier(fine_tune=False))
+        member.classifier.set_state(classifier)
+        return member
