@@ -12,9 +12,11 @@ from typing import Any
 
 import click
 import numpy as np
+from sklearn.model_selection import GridSearchCV, StratifiedShuffleSplit
 from sklearn.pipeline import make_pipeline
 
 import crckit
+from benchmarks.recipe import PlainRecipe
 from crckit.base.labels import pick_evenly
 from crckit.cli import options
 
@@ -25,8 +27,25 @@ from crckit.cli import options
 @click.option("--fine-tune/--frozen", default=False)
 @click.option("--seed", "seeds", type=int, multiple=True, default=[0])
 @click.option("--per-class", type=int, help="Train on this many photos of each class.")
+@click.option("--plain-epochs", type=int, help="Also run the plain timm recipe for this long.")
+@click.option(
+    "--pace",
+    "paces",
+    type=float,
+    multiple=True,
+    default=[0.3, 1, 3],
+    help="Multiples of its usual rate, to choose from on validation photos.",
+)
 @options.model_options
-def main(data: Path, names: list[str], seeds: list[int], per_class: int, **settings: Any) -> None:
+def main(
+    data: Path,
+    names: list[str],
+    seeds: list[int],
+    per_class: int,
+    plain_epochs: int,
+    paces: list[float],
+    **settings: Any,
+) -> None:
     (images, labels), test = (crckit.load_images(data / part) for part in ("train", "test"))
     if per_class:
         classes, targets = np.unique(labels, return_inverse=True)
@@ -59,6 +78,16 @@ def main(data: Path, names: list[str], seeds: list[int], per_class: int, **setti
             if is_tuned and name == "linear":
                 crc = crckit.CRCClassifier().fit(model.transform(images), labels)
                 report(f"crc on {label}", crc, model.transform(test[0]), 0)
+
+    if plain_epochs:
+        recipe = PlainRecipe(extractor.backbone, plain_epochs, paces[0], seeds[0])
+        if paces[1:]:
+            fifth = StratifiedShuffleSplit(1, test_size=0.2, random_state=0)
+            search = GridSearchCV(recipe, {"pace": paces}, cv=fifth, refit=False)
+            recipe.set_params(**search.fit(images, labels).best_params_)
+        start = time.perf_counter()
+        recipe.fit(images, labels)
+        report(f"plain recipe, pace {recipe.pace}", recipe, test[0], time.perf_counter() - start)
 
 
 if __name__ == "__main__":

@@ -3,21 +3,24 @@
 import time
 from typing import Any
 
+import numpy as np
 import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
 from timm.optim import create_optimizer_v2
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, RandomSampler
 
 from benchmarks import peers
+from extractors.runtime.devices import resolve_device, resolve_precision
 
 
 def plain_model(name: str, n_classes: int) -> Any:
     return peers.timm_model(name, n_classes, **{"drop_path_rate": 0.1} if "vit" in name else {})
 
 
-def plain_optimizer(model: Any, is_transformer: bool) -> torch.optim.Optimizer:
-    rate, layer_decay = (1e-4, 0.8) if is_transformer else (1e-3, None)
+def plain_optimizer(model: Any, is_transformer: bool, pace: float = 1) -> torch.optim.Optimizer:
+    rate, layer_decay = (1e-4 * pace, 0.8) if is_transformer else (1e-3 * pace, None)
     optimizer = create_optimizer_v2(model, "adamw", rate, 0.05, layer_decay=layer_decay, fused=True)
     head = set(model.get_classifier().parameters())
     for group in optimizer.param_groups:
@@ -33,15 +36,20 @@ def train(
     epochs: int,
     reduced: bool = True,
 ) -> float:
-    """Train a model that is on a GPU, and give the images a second of the second half.
+    """Train a model where it is, and give the images a second of the second half.
 
-    ``reduced`` is bfloat16 and channels last. One pass of the loader serves every epoch, so that
-    it never stalls between them.
+    ``reduced`` is channels last, and bfloat16 where the hardware has it. One pass of the loader
+    serves every epoch, so that it never stalls between them.
     """
-    dataset = peers.Photos(*photos, training=True)
+    dataset, device = peers.Photos(*photos, training=True), next(model.parameters()).device
     sampler = RandomSampler(dataset, num_samples=epochs * len(dataset))
     loader = DataLoader(
-        dataset, peers.BATCH_SIZE, sampler=sampler, drop_last=True, pin_memory=True, **peers.WORKERS
+        dataset,
+        peers.BATCH_SIZE,
+        sampler=sampler,
+        drop_last=True,
+        pin_memory=device.type == "cuda",
+        **peers.WORKERS,
     )
     rates = [group["lr"] for group in optimizer.param_groups]
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, len(loader))
@@ -49,17 +57,56 @@ def train(
     half = len(loader) // 2
     for step, (images, targets) in enumerate(loader):
         if step == half:
-            torch.cuda.synchronize()
+            _wait_for(device)
             start = time.perf_counter()
-        with torch.autocast("cuda", torch.bfloat16, enabled=reduced):
-            logits = model(images.to("cuda", memory_format=layout, non_blocking=True))
-            loss = F.cross_entropy(logits, targets.cuda(non_blocking=True), label_smoothing=0.1)
+        with _autocast(device, reduced):
+            logits = model(images.to(device, memory_format=layout, non_blocking=True))
+            loss = F.cross_entropy(
+                logits, targets.to(device, non_blocking=True), label_smoothing=0.1
+            )
         (loss + getattr(model, "penalty", 0)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
         if step == len(loader) - 1:  # before the workers are shut down
-            torch.cuda.synchronize()
+            _wait_for(device)
             seconds = time.perf_counter() - start
     return (len(loader) - half) * peers.BATCH_SIZE / seconds
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _autocast(device: torch.device, reduced: bool) -> torch.autocast:
+    is_native = resolve_precision("auto", device) == torch.bfloat16
+    return torch.autocast(device.type, torch.bfloat16, enabled=reduced and is_native)
+
+
+class PlainRecipe(ClassifierMixin, BaseEstimator):
+    """The recipe as an estimator of paths. ``pace`` multiplies its usual learning rate."""
+
+    def __init__(self, backbone: str, epochs: int, pace: float = 1, random_state: int = 0) -> None:
+        self.backbone, self.epochs, self.pace = backbone, epochs, pace
+        self.random_state = random_state
+
+    def fit(self, paths: Any, labels: Any) -> PlainRecipe:
+        torch.manual_seed(self.random_state)
+        self.classes_, targets = np.unique(labels, return_inverse=True)
+        self.model_ = plain_model(self.backbone, len(self.classes_))
+        self.model_.to(resolve_device("auto"), memory_format=torch.channels_last)
+        optimizer = plain_optimizer(self.model_, "vit" in self.backbone, self.pace)
+        train(self.model_, optimizer, (paths, targets), self.epochs)
+        return self
+
+    def predict_proba(self, paths: Any) -> np.ndarray:
+        model, device = self.model_.eval(), resolve_device("auto")
+        loader = DataLoader(peers.Photos(paths), peers.BATCH_SIZE, **peers.WORKERS)
+        with torch.inference_mode(), _autocast(device, True):
+            logits = torch.cat([model(images.to(device)) for images, _ in loader])
+        return logits.double().softmax(1).cpu().numpy()
+
+    def predict(self, paths: Any) -> np.ndarray:
+        return self.classes_[self.predict_proba(paths).argmax(1)]

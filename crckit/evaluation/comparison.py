@@ -15,12 +15,14 @@ from sklearn.utils.parallel import Parallel, delayed
 from crckit.base.checks import check_count, check_option
 from crckit.base.folds import corrected_p_value, find_copies, make_folds
 from crckit.base.head import Head
+from crckit.base.inputs import chunks
 from crckit.base.labels import as_labels
 from crckit.base.pipelines import steps_of
 from crckit.base.registry import OURS, create
 from crckit.evaluation.baseline import whole_image_vectors
 from crckit.evaluation.scores import Evaluation, can_rank, mean_over_classes, probabilities_of
 from extractors.features.lazy_array import ImageFeatures
+from extractors.networks.encoder import View
 from extractors.reading.images import as_images
 from extractors.runtime.progress import progress_bar
 from extractors.transformers import Extractor
@@ -100,8 +102,10 @@ def compare(
             clone(step).fit()  # a bad backbone is reported before the others' work
     copies = find_copies(images, labels, reader, n_jobs)
     folds = make_folds(images, labels, groups, 5 if cv is None else cv, copies)
+    views = {getattr(steps_of(head)[0], "view", None) for head in named.values()}
+    widest: View = "regions" if "regions" in views else "whole"  # its pass serves the other too
     jobs = [
-        delayed(_score)(clone(pipeline), clone(head), images, labels, fold, top_k)
+        delayed(_score)(clone(pipeline), clone(head), images, labels, fold, top_k, widest)
         for pipeline in extractors.values()
         for head in named.values()
         for fold in folds
@@ -166,7 +170,7 @@ def _row_names(estimators: list[Any]) -> list[str]:
 
 
 def _score(
-    extractor: Any, head: Any, images: Any, labels: np.ndarray, fold: Any, top_k: int
+    extractor: Any, head: Any, images: Any, labels: np.ndarray, fold: Any, top_k: int, view: View
 ) -> dict[str, Any]:
     train, test = fold
     training = extractor.fit_transform(_safe_indexing(images, train), labels[train])
@@ -177,7 +181,8 @@ def _score(
         training, testing = whole_image_vectors(training), whole_image_vectors(testing)
     for features in (training, testing):
         if isinstance(features, ImageFeatures) and features.runtime.cache:
-            features.view("whole")  # so that the first head's times hold no extraction
+            for _ in chunks(features, view):  # so that the first head's times hold no extraction
+                pass
 
     start = time.perf_counter()
     head.fit(training, labels[train])
