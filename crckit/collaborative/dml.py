@@ -345,6 +345,7 @@ class MetricLearningHead(TrainableHead, GrowingHead):
 class DMLCRCClassifier(MetricLearningHead):
     """CRC under a learned metric, with the backbone fine-tuned through it.
 
+    With both a kernel and a metric, ``alpha="auto"`` tries only 0.032, 0.1 and 0.32.
     ``transform`` maps unit rows by ``Σ^(−1/2)``. :class:`MetricLearningHead` lists the attributes.
 
     Examples
