@@ -9,10 +9,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from crckit.base.pipelines import input_of
-from extractors.features.lazy_array import ImageFeatures
 from extractors.reading.images import is_one_image
 from extractors.reading.messages import printable
+
+PAGE_WIDTH = 8.4  # inches; text of 9 points can then be read at 800 pixels
 
 
 class Display(ABC):
@@ -73,16 +73,3 @@ def few_images(images: Any, most: int) -> Any:
     if len(images) > most:
         raise ValueError(f"This plot shows up to {most} images; got {len(images)}. Pass fewer.")
     return images
-
-
-def image_features_of(head: Any, model: Any, images: Any) -> ImageFeatures:
-    features = input_of(head, model, images)
-    if not isinstance(features, ImageFeatures):
-        raise TypeError("This plot needs a pipeline whose head comes straight after an extractor.")
-    return features
-
-
-def pictures_as_seen(features: ImageFeatures) -> np.ndarray:
-    """Give the crops that the backbone sees, which the regions' boxes refer to."""
-    pixels, rows = features.pixels()
-    return features.encoder.backbone.crop_centre(pixels[rows]).numpy()

@@ -16,7 +16,7 @@ from crckit.base.checks import check_count
 from crckit.base.labels import as_labels, pick_evenly
 from crckit.base.pipelines import find_step, input_of
 from crckit.graph.classifier import HierGATClassifier
-from crckit.plots.display import Display, plain
+from crckit.plots.display import PAGE_WIDTH, Display, plain
 from extractors.reading.messages import abridge
 
 _MAX_NAMED_CLASSES = 120
@@ -35,8 +35,7 @@ class ClusterDisplay(Display):
     classes: np.ndarray
 
     def __post_init__(self) -> None:
-        n_clusters, n_classes = self.votes.shape
-        self.panel_size = 3 + 0.16 * min(n_classes, _MAX_NAMED_CLASSES), 2.6 + 0.18 * n_clusters
+        self.panel_size = PAGE_WIDTH, 1.8 + 0.16 * min(len(self.classes), _MAX_NAMED_CLASSES)
 
     @classmethod
     def from_estimator(cls, estimator: Any, images: Any, labels: Any, *, ax: Any = None) -> Self:
@@ -59,13 +58,13 @@ class ClusterDisplay(Display):
 
     def _draw(self, axes: np.ndarray) -> None:
         ax = axes[0, 0]
-        image = ax.imshow(self.votes, aspect="auto", interpolation="nearest")
+        image = ax.imshow(self.votes.T, aspect="auto", interpolation="nearest")
         ax.figure.colorbar(image, ax=ax, label="Vote for the right class", pad=0.01)
         if len(self.classes) <= _MAX_NAMED_CLASSES:
             names = list(map(plain, self.classes))
-            ax.set_xticks(range(len(names)), names, rotation=90, fontsize=8)
-        ax.set_yticks(range(len(self.votes)), range(1, len(self.votes) + 1), fontsize=8)
-        ax.set(xlabel="Class", ylabel="Cluster")
+            ax.set_yticks(range(len(names)), names, fontsize=9)
+        ax.set_xticks(range(len(self.votes)), range(1, len(self.votes) + 1), fontsize=9)
+        ax.set(xlabel="Cluster", ylabel="Class")
 
 
 @dataclass(eq=False, repr=False)
@@ -77,6 +76,9 @@ class EmbeddingDisplay(Display):
 
     points: np.ndarray
     labels: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.panel_size = PAGE_WIDTH / max(self.points.shape[1], 2), 2.3
 
     @classmethod
     def from_estimator(
@@ -123,7 +125,7 @@ class EmbeddingDisplay(Display):
         if is_named:
             dots = [plt.Line2D([], [], marker="o", linestyle="", color=c) for c in colours]
             names = list(map(plain, classes))
-            axes[0, -1].legend(dots, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize=7)
+            axes[0, -1].legend(dots, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
 
 
 def _embed(vectors: np.ndarray, random_state: Any) -> np.ndarray:

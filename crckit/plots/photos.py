@@ -17,7 +17,7 @@ from extractors.reading.images import as_images
 
 _MAX_QUERIES = 24
 _SIDE = 256
-_TITLE_WIDTH = 24
+_TITLE_WIDTH = 18
 _DISAGREES = "firebrick"
 
 
@@ -35,7 +35,7 @@ class RebuildDisplay(Display):
     labels: np.ndarray
     weights: np.ndarray
 
-    panel_size = (1.9, 2.2)
+    panel_size = (1.5, 1.9)
 
     @classmethod
     def from_estimator(

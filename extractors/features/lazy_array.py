@@ -115,6 +115,12 @@ class ImageFeatures(NDArrayOperatorsMixin):
         glances = torch.stack([saliency[row] for row in range(len(self))])
         return zoom_crops(self.encoder.backbone, glances, zoom)
 
+    @standard_torch()
+    def saliency(self) -> Tensor:
+        """Give how much each cell stands out: (n_images, n_looks, n_cells), the glance first."""
+        found = {row: looks.saliency for row, looks in self._looks("regions")}
+        return torch.stack([found[row] for row in range(len(self))])
+
     def with_backbone(self, backbone: Backbone) -> ImageFeatures:
         """The same images and layout through a fine-tuned backbone, which is never cached."""
         encoder = Encoder(backbone, self.encoder.layout)

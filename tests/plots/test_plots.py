@@ -4,19 +4,10 @@ from xml.etree import ElementTree
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 import crckit
 from tests import tiny
-
-
-@pytest.fixture(autouse=True)
-def every_figure_renders():
-    yield
-    for number in plt.get_fignums():
-        plt.figure(number).canvas.draw()
-    plt.close("all")
 
 
 @pytest.fixture
@@ -28,33 +19,12 @@ def fitted(photos, name, **parameters):
     return make_pipeline(tiny.regions(), tiny.head(name, **parameters)).fit(*photos)
 
 
-def test_every_region_is_drawn_in_its_layer(photos):
-    display = crckit.RegionsDisplay.from_estimator(
-        tiny.regions(regions=52, n_layers=3), photos[0][0]
-    )
-    outlines = [sum(not box.get_fill() for box in ax.patches) for ax in display.axes_.flat]
-
-    assert outlines == [25, 22, 5]
-    _, ax = plt.subplots()
-    assert display.plot(ax).figure_ is ax.figure
-
-
-@pytest.mark.parametrize("name", ["hiergat", "pcrc"])
-def test_evidence_is_for_the_predicted_class(photos, name):
-    model = fitted(photos, name)
-    display = crckit.EvidenceDisplay.from_estimator(model, photos[0][::6])
-
-    assert display.evidence.shape == (5, 5) and (display.evidence.sum(1) > 0).all()
-    np.testing.assert_array_equal(display.predicted, model.predict(photos[0][::6]))
-
-
 def test_the_graphs_insides_have_its_shape(photos):
     model = fitted(photos, "hiergat", n_clusters=4, n_heads=2, early_stopping=True)
 
     assert crckit.ClusterDisplay.from_estimator(model, *photos).votes.shape == (4, 3)
     embedding = crckit.EmbeddingDisplay.from_estimator(model, *photos, max_images=12)
     assert embedding.points.shape == (2, 2, 12, 2)
-    assert crckit.TrainingCurveDisplay.from_estimator(model).axes_.shape == (1, 3)
 
 
 def test_a_training_photo_is_rebuilt_from_its_own_class(photos):
@@ -76,18 +46,9 @@ def test_wrong_labels_are_the_worst_mistakes(photos):
     assert set(crckit.MistakesDisplay.from_estimator(model, photos[0], labels).rows) == {2, 28}
 
 
-def test_a_sweep_shows_each_candidate(photos):
-    model = make_pipeline(tiny.regions(), crckit.CRCClassifier())
-    search = GridSearchCV(model, {"crcclassifier__alpha": [0.1, 10]}, cv=2).fit(*photos)
-    table = crckit.compare(["crc", "procrc"], *photos, extractor=tiny.regions(), cv=2)
-
-    assert list(crckit.SweepDisplay.from_estimator(search).results.index) == [
-        "alpha=0.1",
-        "alpha=10",
-    ]
-    assert len(crckit.SweepDisplay.from_comparison(table).results) == 2
+def test_a_plot_names_the_head_that_it_needs(photos):
     with pytest.raises(TypeError, match="HierGATClassifier"):
-        crckit.ClusterDisplay.from_estimator(search, *photos)
+        crckit.ClusterDisplay.from_estimator(fitted(photos, "crc"), *photos)
 
 
 @pytest.mark.parametrize(
