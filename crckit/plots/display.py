@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from extractors.reading.images import is_one_image
+from extractors.reading.images import as_images, is_one_image
 from extractors.reading.messages import printable
 
 PAGE_WIDTH = 8.4  # inches; text of 9 points can then be read at 800 pixels
@@ -68,8 +68,7 @@ def show_picture(ax: Axes, picture: Any, title: str, colour: str = "black") -> N
 
 def few_images(images: Any, most: int) -> Any:
     """Accept one picture or several, and refuse more than a figure can show."""
-    if is_one_image(images):
-        return [images]
+    images = as_images([images] if is_one_image(images) else images)
     if len(images) > most:
         raise ValueError(f"This plot shows up to {most} images; got {len(images)}. Pass fewer.")
     return images

@@ -52,7 +52,7 @@ class RebuildDisplay(Display):
         A model keeps no photos, so pass the ``training_images`` again, in the order of the fit.
         """
         head = find_step(estimator, (CollaborativeHead, MetricLearningHead))
-        images, training = as_images(few_images(images, _MAX_QUERIES)), as_images(training_images)
+        images, training = few_images(images, _MAX_QUERIES), as_images(training_images)
         features = input_of(head, estimator, images)
         indices, weights = head.explain(features, n_samples)
         labels = head.training_labels()

@@ -139,7 +139,7 @@ class EvidenceDisplay(Display):
 
     def __post_init__(self) -> None:
         width = PAGE_WIDTH / max(self._grid()[1], 2)
-        self.panel_size = width, 0.6 + width * min(self.aspects.max(), 1.2)
+        self.panel_size = width, 0.6 + width * min(np.median(self.aspects), 1.2)
 
     @classmethod
     def from_estimator(
