@@ -15,7 +15,7 @@ from crckit.plots import sweeps
 from crckit.plots.display import PAGE_WIDTH, Display, plain
 from crckit.training.head import TrainableHead
 
-_PANELS = {
+_PANELS: dict[str, dict[str, str | None]] = {
     "Held-out accuracy": {"validation_accuracy": "each epoch"},
     "Loss": {"loss": "training", "validation_loss": "held out"},
     "Learning rate": {"learning_rate": None},

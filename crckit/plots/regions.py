@@ -34,7 +34,7 @@ _LEAST_PEAK = np.log(2)  # the odds halve
 _COLOURS = ("#ffd92f", "#ff5c8a", "#4dd2ff", "#8cff66", "#ff9933", "#d9a6ff")
 _MINIATURE = 0.13
 _DARKEST = 0.6  # the opacity of the shade on a cell that has no weight
-_EDGED = [withStroke(linewidth=2.4, foreground="black")]  # shows on any photo
+_EDGED: list[Any] = [withStroke(linewidth=2.4, foreground="black")]  # shows on any photo
 
 
 @dataclass(eq=False, repr=False)
@@ -153,7 +153,7 @@ class EvidenceDisplay(Display):
         check_count("n_windows", n_windows, 2)
         if n_windows > _MAX_WINDOWS:
             raise ValueError(f"n_windows must be at most {_MAX_WINDOWS}; got {n_windows}.")
-        head = find_step(estimator, Head)  # type: ignore[type-abstract]
+        head = find_step(estimator, Head)
         features = input_of(head, estimator, few_images(images, _MAX_IMAGES))
         if not isinstance(features, ImageFeatures):
             raise TypeError(
@@ -192,5 +192,7 @@ def _mark_boxes(ax: Axes, boxes: np.ndarray) -> None:
     for centre, side, colour in zip(centres, _MINIATURE * sides, colours, strict=True):
         small = Rectangle(centre - side / 2, *side, fill=False, edgecolor=colour, linewidth=1.2)
         ax.add_patch(small).set_path_effects(_EDGED)
-    example = Rectangle(boxes[0, :2], *sides[0], edgecolor=colours[0], linewidth=2, clip_on=False)
+    example = Rectangle(
+        tuple(boxes[0, :2]), *sides[0], edgecolor=colours[0], linewidth=2, clip_on=False
+    )
     ax.add_patch(example).set_facecolor((colours[0], 0.12))

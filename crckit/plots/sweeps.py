@@ -1,5 +1,6 @@
 """The charts that a sweep is drawn as, and the choice between them."""
 
+import math
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -34,7 +35,7 @@ def varied_parameters(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _value(value: Any) -> Any:
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and np.isfinite(value)
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     return value if is_number else " ".join(str(value).split())
 
 
