@@ -211,9 +211,5 @@ class HierGATClassifier(TrainableHead):
         """Look inside the fitted module, for a batch that :meth:`map_batches` gives."""
         return placed(self.module_, features.device, features.dtype).trace(features)
 
-    def region_votes(self, features: Tensor) -> Tensor:
-        """Give each region's part of the graph's logits: (n, n_regions, n_classes)."""
-        return placed(self.module_, features.device, features.dtype).region_votes(features)
-
     def objective(self, module: HierGAT) -> GraphObjective:
         return GraphObjective(module, self.label_smoothing, self.anchor_)

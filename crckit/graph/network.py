@@ -38,7 +38,6 @@ class Trace(NamedTuple):
 
     nodes: Tensor  # (n, n_regions, width) after attention
     assignment: Tensor  # (n, n_regions, n_clusters) rows sum to one
-    clusters: Tensor  # (n, n_clusters, width)
     votes: Tensor  # (n, n_clusters, n_classes)
     members: list[Tensor]  # the (n, n_classes) logits of the graph, then of the probe if any
     summary: Tensor  # (n, n_channels) from `HierGAT.summarise`
@@ -149,19 +148,10 @@ class HierGAT(nn.Module):
         attended = [attend(layer, parts.skip, parts.attention) for attend, layer in layers]
         nodes = F.elu(torch.cat(attended, dim=1))
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
-        clusters = self._shares(assignment).mT @ nodes
-        votes = self.readout(clusters).to(regions.dtype)
+        shares = assignment / assignment.shape[1] if parts.average else assignment
+        votes = self.readout(shares.mT @ nodes).to(regions.dtype)
         members = [votes.sum(1), self.probe(summary)] if parts.probe else [votes.sum(1)]
-        return Trace(nodes, assignment, clusters, votes, members, summary)
-
-    def region_votes(self, regions: Tensor) -> Tensor:
-        """Split the graph's logits, less their bias, exactly: (n, n_regions, n_classes)."""
-        nodes, assignment, clusters, *_ = self.trace(regions)
-        shares, gates = self._shares(assignment), self.readout.gate(clusters).sigmoid()
-        return (shares @ gates) * F.linear(nodes, self.readout.value.weight)
-
-    def _shares(self, assignment: Tensor) -> Tensor:
-        return assignment / assignment.shape[1] if self.parts.average else assignment
+        return Trace(nodes, assignment, votes, members, summary)
 
     def _last_layer_mean(self, regions: Tensor) -> Tensor:
         return regions[:, -self.layer_sizes[-1] :].mean(1)

@@ -226,6 +226,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         if own:
             values = own.features if encoder else self._frozen_view(own.features, True)
             validation = Examples.of(values, own.targets, by_class[own.targets])
+            validation = validation[own.fresh] if len(own.fresh) else validation
 
         n_steps = self.max_epochs * count_steps(len(kept), self.batch_size)
         bar = progress_bar(self.verbose, n_steps, type(self).__name__, "step")

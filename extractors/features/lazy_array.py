@@ -111,9 +111,7 @@ class ImageFeatures(NDArrayOperatorsMixin):
         """Give the (n_images, 2, 3) affine map from each second look to its picture, if any."""
         if (zoom := self.encoder.zoom("regions")) is None:
             return None
-        saliency = {row: looks.saliency[0] for row, looks in self._looks("regions")}
-        glances = torch.stack([saliency[row] for row in range(len(self))])
-        return zoom_crops(self.encoder.backbone, glances, zoom)
+        return zoom_crops(self.encoder.backbone, self.saliency()[:, 0], zoom)
 
     @standard_torch()
     def saliency(self) -> Tensor:

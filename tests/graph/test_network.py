@@ -62,17 +62,6 @@ def test_the_papers_model_has_the_described_size(n_clusters, expected):
     assert sum(p.numel() for module in (encoder, head) for p in module.parameters()) == expected
 
 
-@pytest.mark.parametrize("architecture", ["paper", "refined"])
-def test_the_regions_votes_add_up_to_the_graphs_logits(architecture):
-    model, regions = HierGAT(7, (4, 3), 5, architecture=architecture).eval(), torch.randn(2, 7, 7)
-    model.readout.value.weight.data.normal_(std=0.1)
-    model.readout.value.bias.data.zero_()
-
-    expected = model.trace(regions).members[0]
-
-    torch.testing.assert_close(model.region_votes(regions).sum(1), expected, rtol=1e-4, atol=1e-4)
-
-
 def test_the_conditioner_damps_what_varies_within_a_class():
     targets = torch.arange(400) % 2
     vectors = torch.randn(400, 50) * torch.tensor([1.0, 8.0, *[1.0] * 48])
