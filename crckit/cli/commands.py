@@ -19,6 +19,7 @@ from crckit.cli import options
 from crckit.cli.add import add
 from crckit.cli.audit import audit
 from crckit.cli.evaluate import evaluate
+from crckit.cli.export import export
 from crckit.cli.info import info
 from crckit.cli.output import check_output, emit, note, style_for
 from crckit.cli.quick_exit import quick_exit
@@ -247,5 +248,5 @@ def demo(folder: Path | None, table: dict[str, Any]) -> None:
     emit(run_demo(folder, table), "table", None)
 
 
-for command in (add, audit, evaluate, info):
+for command in (add, audit, evaluate, export, info):
     main.add_command(command)

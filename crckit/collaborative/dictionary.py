@@ -32,7 +32,8 @@ def unit_rows(rows: Tensor, dtype: torch.dtype, intercept: float = 0.0) -> Tenso
         rows = F.pad(rows, (0, 1), value=intercept)
     tiny = torch.finfo(rows.dtype).tiny
     lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    if not ((lengths > 1e-12) & (lengths < 1e12)).all():  # the squares may have left the range
+    # The squares may have left the range. An exported graph cannot ask.
+    if torch.compiler.is_exporting() or not ((lengths > 1e-12) & (lengths < 1e12)).all():
         rows = rows / rows.abs().amax(1, keepdim=True).clamp(min=tiny)
         lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
     return (rows / lengths.clamp(min=tiny)).to(dtype)

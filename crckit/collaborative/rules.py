@@ -1,5 +1,7 @@
 """From a solver's sums to each class's score. The least score wins."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,9 +15,8 @@ def class_scores(
     solver: Solver, queries: Tensor, rules: tuple[str, ...], left_out: Tensor | None = None
 ) -> Tensor:
     """Score the classes under each of ``rules``: (n_rules, n_queries, n_classes), in float64."""
-    size, pieces = chunk_size(solver), []
-    for start in range(0, len(queries), size):
-        rows = slice(start, start + size)
+    pieces = []
+    for rows in _slices(queries, chunk_size(solver)):
         chunk = queries[rows].to(solver.dtype)
         sums = solver.sums(chunk, None if left_out is None else left_out[rows])
         sums = ClassSums(*(part.double() for part in sums))
@@ -28,6 +29,12 @@ def chunk_size(solver: Solver) -> int:
     """How many queries to score at once."""
     size = min(_MIN_CHUNK, _MAX_CHUNK_VALUES // solver.values_per_query)
     return max(1, size, CACHED_VALUES // solver.values_per_query)
+
+
+def _slices(queries: Tensor, size: int) -> list[slice]:
+    if torch.compiler.is_exporting():  # the number of queries stays free
+        return [slice(None)]
+    return [slice(start, start + size) for start in range(0, len(queries), size)]
 
 
 def rule_scores(rule: str, sums: ClassSums, lengths: Tensor, solver: Solver) -> Tensor:
@@ -53,18 +60,26 @@ def robust_stiffness(solver: Solver) -> Tensor:
 
 
 def robust_queries(queries: Tensor, stiffness: Tensor, n_steps: int, floor: float) -> Tensor:
-    """Give the queries whose plain codes are the ℓ₁ codes of ``queries``.
+    """Give the queries whose plain codes are the ℓ₁ codes of ``queries``."""
 
-    Each reweighting step solves ``(V⁻¹ + C)u = y`` with ``V⁻¹ = 2 max(|y − ŷ|, floor)``. The last
-    step's code is the plain code of ``ŷ + u``.
+    def forces(chunk: Tensor, slack: Tensor) -> Tensor:
+        factor = torch.linalg.cholesky(stiffness + slack.diag_embed())
+        return torch.cholesky_solve(chunk[:, :, None], factor)[:, :, 0]
+
+    chunks = queries.double().split(max(1, CACHED_VALUES // stiffness.numel()))
+    return torch.cat([reweighted(chunk, forces, n_steps, floor) for chunk in chunks])
+
+
+def reweighted(
+    queries: Tensor, forces: Callable[[Tensor, Tensor], Tensor], n_steps: int, floor: float
+) -> Tensor:
+    """Give ``ŷ + u``, whose plain code is that of the last reweighting step.
+
+    In each step ``forces(y, V⁻¹)`` solves ``(V⁻¹ + C)u = y``, with ``V⁻¹ = 2 max(|y − ŷ|, floor)``.
     """
-    pieces = []
-    for chunk in queries.double().split(max(1, CACHED_VALUES // stiffness.numel())):
-        slack = torch.ones_like(chunk)
-        for _ in range(1 + n_steps):
-            factor = torch.linalg.cholesky(stiffness + slack.diag_embed())
-            force = torch.cholesky_solve(chunk[:, :, None], factor)[:, :, 0]
-            residual = slack * force
-            slack = 2 * residual.abs().clamp(min=floor)
-        pieces.append(chunk - residual + force)
-    return torch.cat(pieces)
+    slack = torch.ones_like(queries)
+    for _ in range(1 + n_steps):
+        force = forces(queries, slack)
+        residual = slack * force
+        slack = 2 * residual.abs().clamp(min=floor)
+    return queries - residual + force

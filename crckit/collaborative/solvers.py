@@ -247,7 +247,8 @@ class ScatterSolver(Solver):
         pulls = (drivers @ self.inverse).to(self.dtype)
         drivers, factors = drivers.to(self.dtype), torch.stack([queries, pulls], dim=1)
         budget = CACHED_VALUES if queries.is_cpu else _GPU_VALUES
-        width, step = queries.shape[1], max(1, budget // queries.numel())
+        n_values = 1 if torch.compiler.is_exporting() else queries.numel()
+        width, step = queries.shape[1], max(1, budget // n_values)
         pieces = []
         for first in range(0, self.dictionary.n_classes, step):
             rebuilders = self.rebuilders[first * width : (first + step) * width]

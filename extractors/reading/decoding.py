@@ -22,7 +22,7 @@ _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "AVIF", "JPEG2000", "PP
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
 _DRAFT_MARGIN = 1.5  # leaves the last of the shrinking to the filter that was asked for
-_REDUCING_GAP = 3.0  # from 3 up, Pillow's two-step resize matches the slow one by eye
+REDUCING_GAP = 3.0  # from 3 up, Pillow's two-step resize matches the slow one by eye
 _MAX_THREADS = 16  # each may hold a full-size picture
 _READ_AHEAD = 128
 _MAX_REPAIRED_BYTES = 2**27  # a film that is named like a photo is not read whole
@@ -64,7 +64,7 @@ def decode(
     if interpolation not in _FILTERS:
         raise ValueError(f"interpolation must be one of {list(_FILTERS)}, got {interpolation!r}.")
     picture = _read(image, size, managed_colours)
-    square = picture.resize((size, size), _FILTERS[interpolation], reducing_gap=_REDUCING_GAP)
+    square = picture.resize((size, size), _FILTERS[interpolation], reducing_gap=REDUCING_GAP)
     return np.array(square)
 
 
