@@ -59,11 +59,6 @@ class PCRCClassifier(RidgeCodedHead):
         super().check_parameters()
         check_option("voting", self.voting, "soft", "hard")
 
-    def region_votes(self, features: Tensor) -> Tensor:
-        """Give each region's weighted vote for each class: (n, n_regions, n_classes)."""
-        votes = self._votes(coder.scores(rows) for coder, rows in self._pairs(features))
-        return torch.stack([w * v for w, v in zip(self._region_weights(), votes, strict=True)], 1)
-
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {
             "voting": self.voting_,
