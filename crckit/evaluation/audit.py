@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import clone
 from sklearn.utils import check_array
 from torch import Tensor
 from torch.nn import functional as F
@@ -17,14 +16,14 @@ from crckit.base.labels import as_labels
 from crckit.base.registry import create
 from crckit.collaborative.dictionary import unit_rows
 from crckit.evaluation.audit_copies import group_copies, read_thumbnails
-from crckit.evaluation.audit_labels import judge
+from crckit.evaluation.audit_labels import DOUBTED, judge
 from crckit.evaluation.audit_report import report_path, write_audit_report
-from crckit.evaluation.baseline import whole_image_vectors
 from extractors.features.lazy_array import ImageFeatures
-from extractors.reading.images import ImageSource, as_images
+from extractors.reading.images import ImageSource
 from extractors.runtime.settings import standard_torch
+from extractors.transformers import Extractor
 
-_FLAGGED = 0.5  # the least score of a wrong label, a conflicting copy or an outlier
+_MOST_FEATURES = 8192
 _MOST_CACHED = 4096  # photos; the memory cache holds 0.4 MB for each
 
 
@@ -60,74 +59,53 @@ def audit(
         applies. ``score`` is the doubt about the label, from 0 to 1. Photos of one ``group`` are
         copies or bursts of one another. ``attrs["unreadable"]`` has the reasons, by position.
     """
-    labels = as_labels(labels)
-    sources, extractor, features = _resolve(images, extractor)
-    if (n_given := len(features if sources is None else sources)) != len(labels):
-        raise ValueError(f"Got {n_given:,} images for {len(labels):,} labels.")
-    file = None if report is None else report_path(report, sources)
-
-    thumbnails, reasons = None, dict[int, str]()
-    if sources is not None:
-        settings = features.runtime if extractor is None else extractor
-        thumbnails, reasons = read_thumbnails(sources, getattr(settings, "verbose", "auto"))
-    readable = np.setdiff1d(np.arange(len(labels)), list(reasons))
-    table = _unread_table(sources, labels)
-    rows = torch.empty(0, 0)
+    labels, features = as_labels(labels), _features_of(images, extractor)
+    if len(features) != len(labels):
+        raise ValueError(f"Got {len(features):,} images for {len(labels):,} labels.")
+    photos = list(features.images) if isinstance(features, ImageFeatures) else []
+    file = None if report is None else report_path(report, photos)
+    verbose = features.runtime.verbose if photos else "auto"
+    thumbnails, reasons = read_thumbnails(photos, verbose) if photos else (None, {})
+    table = _unread_table(photos, labels)
+    readable, vectors = np.setdiff1d(table.index, list(reasons)), torch.empty(0, 0)
     if len(readable):
-        if extractor is not None:
-            features = _extract(extractor, [sources[row] for row in readable], labels[readable])
-        elif reasons:
-            features = features[readable]
-        rows = _centred(whole_image_vectors(features))
-        for name, values in _findings(rows, labels[readable], thumbnails).items():
+        vectors = features[readable].view("whole") if photos else torch.tensor(features)
+        for name, values in _findings(vectors, labels[readable], thumbnails, verbose).items():
             table.loc[readable, name] = values
     table["group"] = pd.factorize(table["group"])[0]
     table = table.sort_values("score", ascending=False, kind="stable")
-    table.attrs["unreadable"] = reasons
     if file:
-        write_audit_report(table, sources, rows, file, title)
+        write_audit_report(table, reasons, photos, vectors, file, title)
+    table.attrs["unreadable"] = reasons
     return table
 
 
-def _resolve(images: Any, extractor: Any) -> tuple[Any, Any, Any]:
-    """Give the photos or None, and then either an extractor or the features."""
+def _features_of(images: Any, extractor: Any) -> Any:
+    """Give checked numbers, or lazy features for which no file has been opened yet."""
     if extractor is None or extractor == "passthrough":
         if isinstance(images, ImageFeatures):
-            return list(images.images), None, images
+            return images
         if extractor or _is_matrix(images):
-            return None, None, images
+            return check_array(images, dtype=(np.float32, np.float64), order="C")
     if extractor is None or isinstance(extractor, str):
         extractor = create("extractors", extractor or "global")
-    if not hasattr(extractor, "transform"):
-        raise TypeError(f"extractor must be one such as GlobalFeatures(); got {extractor!r:.80}.")
-    return as_images(images), extractor, None
-
-
-def _is_matrix(values: Any) -> bool:
-    shape: tuple[int, ...] = getattr(values, "shape", ())
-    return len(shape) == 2 and shape[1] > 1
-
-
-def _extract(extractor: Any, images: list[ImageSource], labels: np.ndarray) -> Any:
-    """Use a fitted extractor as it is, since one from a model file cannot be cloned."""
-    if hasattr(extractor, "backbone_"):
-        features = extractor.transform(images)
-    else:
-        features = clone(extractor).fit_transform(images, labels)
-    is_large = isinstance(features, ImageFeatures) and len(features) > _MOST_CACHED
-    if is_large and features.runtime.cache == "memory":
+    if not isinstance(extractor, Extractor):
+        raise TypeError(
+            f"extractor must be one such as GlobalFeatures(); got {extractor!r:.80}. To use "
+            "another transformer, pass its output as the images."
+        )
+    features = extractor.transform(images)
+    if len(features) > _MOST_CACHED and features.runtime.cache == "memory":
         features.runtime = replace(features.runtime, cache=None)
     return features
 
 
-def _centred(features: Any) -> Tensor:
-    """Give unit vectors about their mean."""
-    values = check_array(features, dtype=(np.float32, np.float64), input_name="features")
-    rows = unit_rows(torch.tensor(values), torch.float32)
-    return F.normalize(rows.sub_(rows.mean(0)), eps=1e-5)
+def _is_matrix(values: Any) -> bool:
+    shape: tuple[int, ...] = getattr(values, "shape", ())
+    return len(shape) == 2 and shape[1] > 1 and np.asarray(values[:1]).dtype.kind in "fiub"
 
 
-def _unread_table(images: list[ImageSource] | None, labels: np.ndarray) -> pd.DataFrame:
+def _unread_table(images: list[ImageSource], labels: np.ndarray) -> pd.DataFrame:
     """The result if no photo could be read. Objects hold any file name, as pandas' text cannot."""
     paths = [str(image) if isinstance(image, Path) else None for image in images or labels]
     return pd.DataFrame(
@@ -142,25 +120,35 @@ def _unread_table(images: list[ImageSource] | None, labels: np.ndarray) -> pd.Da
     )
 
 
-def _findings(rows: Tensor, labels: np.ndarray, thumbnails: Tensor | None) -> dict[str, np.ndarray]:
+def _findings(
+    vectors: Tensor, labels: np.ndarray, thumbnails: Tensor | None, verbose: bool | int | str
+) -> dict[str, np.ndarray]:
+    """Give the columns that describe the readable photos."""
+    if min(vectors.shape) > _MOST_FEATURES:
+        raise ValueError(
+            f"Got {vectors.shape[1]:,} features for each of {len(vectors):,} images, and an audit "
+            f"takes {_MOST_FEATURES:,}. Use whole-image vectors, or cut them with PCA."
+        )
     classes, targets = np.unique(labels, return_inverse=True)
-    groups = group_copies(rows, targets, thumbnails)
+    groups = group_copies(vectors, targets, thumbnails)
     # Copies under one label are one case, so that they cannot vouch for one another.
     keys, cases = np.unique(groups * len(classes) + targets, return_inverse=True)
     case_groups, case_targets = np.divmod(keys, len(classes))
     is_conflict = np.bincount(case_groups)[case_groups] > 1
-    sums = rows.new_zeros(len(keys), rows.shape[1]).index_add_(0, torch.as_tensor(cases), rows)
-    verdicts = judge(F.normalize(sums), *map(torch.as_tensor, (case_targets, ~is_conflict)))
+    rows = torch.zeros(len(keys), vectors.shape[1])
+    rows.index_add_(0, torch.as_tensor(cases), unit_rows(vectors, torch.float32))
+    F.normalize(rows, out=rows)
+    verdicts = judge(rows, torch.as_tensor(case_targets), torch.as_tensor(~is_conflict), verbose)
     doubt, best, is_stray = (values.numpy()[cases] for values in verdicts)
     problems = {
         "conflicting copy": is_conflict[cases],
         "outlier": is_stray,
-        "wrong label": doubt > _FLAGGED,
+        "wrong label": doubt > DOUBTED,
         "near-copy": np.bincount(groups)[groups] > 1,
     }
     return {
         "suggested": pd.Series(classes, dtype=object).to_numpy()[best],
         "problem": np.select(list(problems.values()), list(problems), ""),
-        "score": np.where(is_conflict[cases] | is_stray, _FLAGGED + doubt / 2, doubt).astype(float),
+        "score": np.where(is_conflict[cases] | is_stray, (1 + doubt) / 2, doubt),
         "group": groups,
     }

@@ -46,13 +46,13 @@ def read_thumbnails(
 
 def group_copies(vectors: Tensor, targets: np.ndarray, thumbnails: Tensor | None) -> np.ndarray:
     """Number the rows from 0, giving copies and the frames of a burst one number."""
-    found = [] if thumbnails is None else [_same_pictures(thumbnails, targets)]
+    found = [] if thumbnails is None else [same_pictures(thumbnails, targets)]
     if thumbnails is None or vectors.shape[1] >= _LEAST_FEATURES:
         found.append(copy_groups(vectors, targets, across_classes=True, gap=_FEATURE_GAP))
     return merge_groups(*found)
 
 
-def _same_pictures(thumbnails: Tensor, targets: np.ndarray) -> np.ndarray:
+def same_pictures(thumbnails: Tensor, targets: np.ndarray) -> np.ndarray:
     """Match pictures through resizing, re-encoding and changes of exposure."""
     coarse = [
         _detail(F.avg_pool2d(some.float().mean(3)[:, None], 2))

@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 import pandas as pd
 from torch import Tensor
+from torch.nn import functional as F
 
 from crckit.evaluation.report import _file_name, _thumbnail
 from extractors.reading.images import ImageSource
@@ -20,9 +21,9 @@ _MAX_IN_GROUP = 6
 _N_RIVALS, _N_CLASSMATES = 3, 2
 
 
-def report_path(path: str | PathLike[str], images: list[ImageSource] | None) -> Path:
+def report_path(path: str | PathLike[str], images: list[ImageSource]) -> Path:
     """Check, before any work, that the page can be written and would replace no photo."""
-    if images is None:
+    if not images:
         raise ValueError("A report shows the photos, so it needs them, not an array of features.")
     if (suffix := Path(path).suffix.lower()) not in ("", ".html", ".htm"):
         raise ValueError(f"The report is a web page, not {suffix}. Name it .html.")
@@ -33,10 +34,15 @@ def report_path(path: str | PathLike[str], images: list[ImageSource] | None) -> 
 
 
 def write_audit_report(
-    table: pd.DataFrame, images: list[ImageSource], vectors: Tensor, file: Path, title: str
+    table: pd.DataFrame,
+    reasons: dict[int, str],
+    images: list[ImageSource],
+    vectors: Tensor,
+    file: Path,
+    title: str,
 ) -> None:
     """Write the page for :func:`audit`'s ``table``. ``vectors`` are the readable photos'."""
-    reasons, counts = table.attrs["unreadable"], table["problem"].value_counts().to_dict()
+    counts = table["problem"].value_counts().to_dict()
     readable = table[table["problem"] != "unreadable"].sort_index()
     is_trusted = readable["problem"].isin(["", "near-copy"]).to_numpy()
     labels, groups = readable["label"].to_numpy(), readable["group"].to_numpy()
@@ -50,7 +56,9 @@ def write_audit_report(
         """The photos of a class that are most like this one, and are no copies of one another."""
         own = readable.index.get_loc(row)
         among = np.flatnonzero((labels == label) & is_trusted & (groups != groups[own]))
-        among = among[(vectors[among] @ vectors[own]).argsort(descending=True).numpy()]
+        among = among[
+            F.cosine_similarity(vectors[among], vectors[own]).argsort(descending=True).numpy()
+        ]
         among = among[~pd.Index(groups[among]).duplicated()]
         return [photo(other) for other in readable.index[among[:count]]]
 
