@@ -1,6 +1,6 @@
 """The audit beside cleanlab, on labels that are swapped on purpose.
 
-python -m benchmarks.audit labels DATA    DATA holds train/, with a folder for each class
+python -m benchmarks.audit labels DATA    DATA holds test/, with a folder for each class
 python -m benchmarks.audit copies DATA
 python -m benchmarks.audit scale
 """
@@ -26,6 +26,7 @@ lazy from cleanlab.rank import get_label_quality_scores
 import crckit
 from crckit.cli import options
 from crckit.evaluation.audit_copies import read_thumbnails, same_pictures
+from crckit.evaluation.baseline import whole_image_vectors
 from extractors.reading.images import as_images
 
 SWAPPED = 0.05
@@ -73,13 +74,14 @@ def trial(X: np.ndarray, centred: np.ndarray, y: np.ndarray, swapped: np.ndarray
             yield {"method": f"C={C}, {name}", "false alarms": count, "seconds": seconds}
 
 
-def against_cleanlab(X: np.ndarray, y: np.ndarray, seeds: Iterable[int]) -> None:
+def against_cleanlab(X: np.ndarray, y: np.ndarray, n_seeds: int) -> None:
     """cleanlab gets the penalty and the ranking that turn out best, which no user could know."""
     y = np.unique(y, return_inverse=True)[1]
     centred = normalize(normalize(X) - normalize(X).mean(0))
+    n_others = int(y.max())
     print("As labelled:", crckit.audit(X, y)["problem"].value_counts().to_dict())
-    for kind, among in {"at random": y.max(), "to look-alikes": min(3, y.max())}.items():
-        trials = (trial(X, centred, y, swap(centred, y, among, seed)) for seed in seeds)
+    for kind, among in {"at random": n_others, "to look-alikes": min(3, n_others)}.items():
+        trials = (trial(X, centred, y, swap(centred, y, among, seed)) for seed in range(n_seeds))
         means = pd.DataFrame(itertools.chain(*trials)).groupby("method").mean()
         ours, theirs = means.loc["audit"], means.drop("audit")
         best = theirs.loc[theirs["false alarms"].idxmin()]
@@ -101,28 +103,26 @@ def main() -> None:
 @click.argument("data", type=options.EXISTING)
 @click.option("--seeds", default=3)
 def labels(data: Path, seeds: int) -> None:
-    images, y = crckit.load_images(data / "train")
-    against_cleanlab(
-        crckit.GlobalFeatures().transform(images).view("whole").numpy(), y, range(seeds)
-    )
+    images, y = crckit.load_images(data / "test")
+    against_cleanlab(whole_image_vectors(crckit.GlobalFeatures().transform(images)), y, seeds)
 
 
 @main.command()
 @click.argument("data", type=options.EXISTING)
 def copies(data: Path, count: int = 200) -> None:
-    """Plant shrunk JPEGs under other labels, and match them by thumbnail, with no backbone."""
-    paths, y = crckit.load_images(data / "train")
-    targets, rng = np.unique(y, return_inverse=True)[1], np.random.default_rng(0)
+    """Plant shrunk JPEGs, and match them by thumbnail, with no backbone."""
+    paths, y = crckit.load_images(data / "test")
     edits = [(1, 50), (2, 75), (4, 50)]  # how many times smaller, and the quality
-    originals = rng.choice(len(y), (len(edits), count), replace=False)
+    originals = np.random.default_rng(0).choice(len(y), (len(edits), count), replace=False)
     planted = []
     for (factor, quality), rows in zip(edits, originals, strict=True):
         for path in paths[rows]:
-            file = io.BytesIO()
-            Image.open(path).convert("RGB").reduce(factor).save(file, "JPEG", quality=quality)
+            file, picture = io.BytesIO(), Image.open(path).convert("RGB")
+            size = round(picture.width / factor), round(picture.height / factor)
+            picture.resize(size).save(file, "JPEG", quality=quality)
             planted.append(Image.open(file))
     thumbnails, _ = read_thumbnails(as_images([*paths, *planted]), "auto")
-    groups = same_pictures(thumbnails, np.r_[targets, rng.choice(targets, len(planted))])
+    groups = same_pictures(thumbnails)
     found = (groups[len(y) :].reshape(originals.shape) == groups[originals]).mean(1)
     for (factor, quality), share in zip(edits, found, strict=True):
         print(f"1/{factor} size, quality {quality}: {share:.1%} found")

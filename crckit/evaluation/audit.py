@@ -73,7 +73,7 @@ def audit(
         for name, values in _findings(vectors, labels[readable], thumbnails, verbose).items():
             table.loc[readable, name] = values
     table["group"] = pd.factorize(table["group"])[0]
-    table = table.sort_values("score", ascending=False, kind="stable")
+    table = table.loc[[*reasons, *readable]].sort_values("score", ascending=False, kind="stable")
     if file:
         write_audit_report(table, reasons, photos, vectors, file, title)
     table.attrs["unreadable"] = reasons

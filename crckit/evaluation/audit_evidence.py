@@ -98,7 +98,8 @@ def neighbour_votes(rows: Tensor, targets: Tensor, weights: Tensor) -> Measure:
 
     def measure(at: Tensor) -> Tensor:
         votes = torch.addmm(offsets, points, rows[at].T).exp_()  # (n_voters, n_positions)
-        votes[np.intersect1d(chosen, at, return_indices=True)[1:]] = 0
+        _, own_voters, own_places = np.intersect1d(chosen, at, return_indices=True)
+        votes[torch.as_tensor(own_voters), torch.as_tensor(own_places)] = 0
         return rows.new_zeros(n_classes, len(at)).index_add_(0, targets[voters], votes).T
 
     return measure

@@ -29,16 +29,16 @@ from extractors.runtime.progress import progress_bar
 DOUBTED = 0.5
 _LOOK_ALIKES, _DECAY = 8, 0.6  # each is this much less likely a slip than the one before
 # What a small set falls back on: coefficients in the order of the evidence, and how firmly.
-_USUAL = torch.tensor([11.0, 6.0, 0.0, 0.3, 0.3, 0.0, 0.0])
-_VARIANCES = torch.tensor([4.0, 4.0, 4.0, 0.25, 0.25, 1.0, 4.0])
+_USUAL = torch.tensor([11.0, 6.0, 0.0, 0.3, 0.3, 0.6, -10.0])
+_VARIANCES = torch.tensor([4.0, 4.0, 4.0, 0.25, 0.25, 1.0, 25.0])
 _FIRMNESS = (_VARIANCES.diag() + _USUAL.outer(_USUAL) / 2).inverse()  # their scale is nearly free
 _IMAGINED_LABELS = torch.tensor([20.0, 0.5, 0.5])  # right, slipped anywhere, slipped nearby
 _FIRST_RATES = torch.tensor([0.94, 0.03, 0.03])
 _OWN_ERRORS = 0.25  # the share of the judge's mistakes that pass for slips to look-alikes
-_STEPS, _RATE_STEPS = 6, 8
+_STEPS, _RATE_STEPS, _HALVINGS = 6, 8, 6
 _MOST_SLIPS = 0.4  # with no limit, features that show nothing would condemn every label
 _TRIMMED = 0.1  # of the labels, which the first guess ignores
-_LEAST_WEIGHT = 0.05
+_FIRST_SUSPECTS, _LEAST_WEIGHT = 0.05, 0.05
 _STRAY_SPREADS, _STRAY_RATIO, _LEAST_FOR_STRAYS = 5.0, 2.0, 20
 
 
@@ -59,12 +59,22 @@ def judge(rows: Tensor, targets: Tensor, is_witness: Tensor, verbose: bool | int
         return Verdicts(doubt, best, is_stray)
     judged = judged[torch.randperm(len(judged), generator=torch.Generator().manual_seed(0))]
     rows, _ = in_own_span(F.normalize(rows - rows.mean(0), eps=TINY))
+    doubt[judged] = _first_suspects(rows, targets, weights, judged).double()
     with progress_bar(verbose, 2 * len(judged), "Checking labels", "image") as bar:
-        for _ in range(2):  # the second time, the suspects have little say
+        for _ in range(2):  # the suspects so far have little say
             trust = (1 - doubt.float()).where(~is_stray, 0).clamp(min=_LEAST_WEIGHT)
             jury = _Jury(rows, targets, weights * trust)
             doubt[judged], best[judged] = jury.verdicts(judged, bar.update)
     return Verdicts(doubt, best, is_stray)
+
+
+def _first_suspects(rows: Tensor, targets: Tensor, weights: Tensor, judged: Tensor) -> Tensor:
+    """Mark the rows most like another class's mean: at full weight, they would hide one another."""
+    cosines, margins = mean_cosines(rows, targets, weights), []
+    for at in in_pieces(judged, int(targets.max()) + 1):
+        values = cosines(at)
+        margins.append(values.gather(1, targets[at, None])[:, 0] - values.amax(1))
+    return (margin := torch.cat(margins)) < margin.quantile(_FIRST_SUSPECTS)
 
 
 class _Jury:
@@ -132,15 +142,25 @@ class _Jury:
         kept = F.normalize((fits >= fits.quantile(_TRIMMED)).float(), p=1, dim=0)
         sharpness, _ = fit_sharpness(logits[None], labels, kept, bounds=(0, 1))
         coefficients, rates = sharpness * _USUAL, _FIRST_RATES
+        prior = self._prior(evidence, coefficients)
+
+        def cost(coefficients: Tensor, prior: Tensor) -> Tensor:
+            change = coefficients - _USUAL
+            return change @ _FIRMNESS @ change / 2 - (rates @ (prior * slips).sum(2)).log().sum()
+
         for _ in range(_STEPS):
-            prior = self._prior(evidence, coefficients)
             joint = prior * slips
             rates = _rates(joint.sum(2).T, rates, _RATE_STEPS)
             posterior = F.normalize(torch.tensordot(rates, joint, 1), p=1, eps=1e-37)
             spread = (evidence - (prior * evidence).sum(2, keepdim=True)).flatten(1)
             slope = spread @ posterior.flatten() - _FIRMNESS @ (coefficients - _USUAL)
             curvature = spread * prior.flatten() @ spread.T + _FIRMNESS
-            coefficients = coefficients + torch.linalg.solve(curvature, slope)
+            step, before = torch.linalg.solve(curvature, slope), cost(coefficients, prior)
+            for halvings in range(_HALVINGS):  # where the judge is sure, a whole step overshoots
+                tried = coefficients + step / 2**halvings
+                if cost(tried, found := self._prior(evidence, tried)) <= before:
+                    coefficients, prior = tried, found
+                    break
         return coefficients
 
 
@@ -173,7 +193,10 @@ def _strays(rows: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     # Not centred: that would make unrelated pictures alike, in what they lack.
     cosines = mean_cosines(rows, targets, weights)
     pieces = in_pieces(torch.arange(len(rows)), int(targets.max()) + 1)
-    gaps = torch.cat([1 - cosines(at).amax(1) for at in pieces])
+    nearest = [F.pad(cosines(at), (0, 1)).topk(2).values for at in pieces]  # padded for one class
+    gaps, seconds = 1 - torch.cat(nearest).T
     spread = 1.4826 * (gaps - gaps.median()).abs().median()  # a robust standard deviation
     usual = torch.tensor(pd.Series(gaps).groupby(targets.numpy()).transform("median").to_numpy())
-    return (gaps > gaps.median() + _STRAY_SPREADS * spread + TINY) & (gaps > _STRAY_RATIO * usual)
+    # Among tight classes, a row can be odd for its own and still plainly belong to it.
+    limit = (gaps.median() + _STRAY_SPREADS * spread).maximum(seconds.median() / 2)
+    return (gaps > limit + TINY) & (gaps > _STRAY_RATIO * usual)

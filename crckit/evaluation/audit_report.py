@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -56,9 +57,8 @@ def write_audit_report(
         """The photos of a class that are most like this one, and are no copies of one another."""
         own = readable.index.get_loc(row)
         among = np.flatnonzero((labels == label) & is_trusted & (groups != groups[own]))
-        among = among[
-            F.cosine_similarity(vectors[among], vectors[own]).argsort(descending=True).numpy()
-        ]
+        cosines = F.cosine_similarity(vectors[torch.as_tensor(among)], vectors[own])
+        among = among[cosines.argsort(descending=True).numpy()]
         among = among[~pd.Index(groups[among]).duplicated()]
         return [photo(other) for other in readable.index[among[:count]]]
 
@@ -91,7 +91,8 @@ def write_audit_report(
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("crckit.evaluation", "."),
         autoescape=True,
-        finalize=printable,
+        # A macro gives markup, whose values have been through here already.
+        finalize=lambda value: value if hasattr(value, "__html__") else printable(value),
         trim_blocks=True,
         lstrip_blocks=True,
     )

@@ -6,14 +6,12 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
-from crckit.cli.audit import audit
-from crckit.cli.commands import OneLineErrors
+from crckit.cli.commands import main
 
 TINY = ["--backbone", "test_resnet", "--weights", "none", "--image-size", "64"]
 
 
 def run(*arguments):
-    main = OneLineErrors(commands=[audit])
     return CliRunner().invoke(main, ["audit", *TINY, *map(str, arguments)], catch_exceptions=False)
 
 
