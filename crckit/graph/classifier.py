@@ -12,7 +12,7 @@ from crckit.base.head import LAYER_SIZES
 from crckit.collaborative.dml import MAX_KERNEL_ROWS
 from crckit.graph.collaborator import Collaborator
 from crckit.graph.network import ARCHITECTURES, HierGAT, Parts, Trace
-from crckit.graph.objective import GraphObjective, automatic_anchor
+from crckit.graph.objective import GraphObjective, automatic_anchor, automatic_boldness
 from crckit.training.head import TrainableHead
 from extractors.networks.encoder import View
 from extractors.runtime.devices import placed
@@ -47,6 +47,8 @@ class HierGATClassifier(TrainableHead):
     ----------
     anchor_ : float
         0 if the backbone was frozen.
+    boldness_ : float
+        From 1 to 3, the factor on a convolutional backbone's automatic rates.
     collaborative_share_ : float
 
     Examples
@@ -160,6 +162,7 @@ class HierGATClassifier(TrainableHead):
         odds = module.initialize(features, targets, weights)
         automatic = automatic_anchor(odds, len(targets) / len(self.classes_))
         anchor = automatic if self.anchor == "auto" else float(self.anchor)
+        self.boldness_ = automatic_boldness(odds)
         self.anchor_ = anchor if self.fine_tuned_ else 0.0
 
     def summarise(self, features: Tensor) -> Tensor:
@@ -200,11 +203,12 @@ class HierGATClassifier(TrainableHead):
     def get_state(self) -> dict[str, Any]:
         state = super().get_state()
         member = self.collaborator_ and self.collaborator_.state()
-        return state | {"anchor": self.anchor_, "collaborator": member}
+        return state | {"anchor": self.anchor_, "boldness": self.boldness_, "collaborator": member}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self.anchor_, member = state["anchor"], state["collaborator"]
+        self.anchor_, self.boldness_ = state["anchor"], state["boldness"]
+        member = state["collaborator"]
         self.collaborator_ = member and Collaborator.restore(**member)
 
     def trace(self, features: Tensor) -> Trace:
@@ -212,4 +216,4 @@ class HierGATClassifier(TrainableHead):
         return placed(self.module_, features.device, features.dtype).trace(features)
 
     def objective(self, module: HierGAT) -> GraphObjective:
-        return GraphObjective(module, self.label_smoothing, self.anchor_)
+        return GraphObjective(module, self.label_smoothing, self.anchor_, self.boldness_)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from crckit.training.objective import Objective
 from crckit.training.recipe import Recipe
-from extractors.networks.backbone import Backbone
 from extractors.networks.encoder import Encoder
 
 WARM_UP_SHARE = 0.1
@@ -21,26 +21,30 @@ FIRST_STAGE_SHARE = 0.25  # of the last stage's pace: early features are general
 type Groups = list[tuple[list[nn.Parameter], float]]
 
 
-def parameter_groups(head: nn.Module, encoder: Encoder | None, recipe: Recipe) -> Groups:
+def parameter_groups(head: Objective, encoder: Encoder | None, recipe: Recipe) -> Groups:
     """Pair the trainable parameters with their shares of the recipe's learning rate."""
     groups: Groups = [(list(head.parameters()), 1.0)]
     if encoder is not None:
         stages = encoder.backbone.stages()
         decays = np.geomspace(1, FIRST_STAGE_SHARE, len(stages))[::-1].tolist()
+        pace = (
+            TRANSFORMER_PACE
+            if encoder.backbone.is_transformer
+            else CONVOLUTIONAL_PACE * head.boldness
+        )
         for stage, decay in zip(stages, decays, strict=True):
             is_auto = recipe.backbone_lr_scale == "auto"
-            share = decay * _pace(stage, encoder.backbone) if is_auto else recipe.backbone_lr_scale
+            share = pace * decay * _typical_weight(stage) if is_auto else recipe.backbone_lr_scale
             groups.append((stage, float(share)))
     return [([p for p in parameters if p.requires_grad], share) for parameters, share in groups]
 
 
-def _pace(stage: list[nn.Parameter], backbone: Backbone) -> float:
+def _typical_weight(stage: list[nn.Parameter]) -> float:
     # Adam's step ignores the size of the weights, which differs tenfold between checkpoints.
     matrices = [p.detach() for p in stage if p.ndim > 1] or [p.detach() for p in stage]
-    rms = math.sqrt(
+    return math.sqrt(
         sum(p.square().sum().item() for p in matrices) / sum(map(Tensor.numel, matrices))
     )
-    return rms * (TRANSFORMER_PACE if backbone.is_transformer else CONVOLUTIONAL_PACE)
 
 
 class ScheduledOptimizer:
