@@ -5,17 +5,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from crckit.evaluation.report import _file_name, _thumbnail
+from crckit.evaluation.pages import file_name, thumbnail, write_page
 from extractors.reading.images import ImageSource
-from extractors.reading.messages import printable
-from extractors.runtime.files import replacing, writable_path
+from extractors.runtime.files import writable_path
 
 MAX_DOUBTFUL, MAX_GROUPS, MAX_OUTLIERS, MAX_UNREADABLE = 60, 30, 20, 500
 _MAX_IN_GROUP = 6
@@ -50,7 +48,7 @@ def write_audit_report(
 
     @functools.cache
     def photo(row: int) -> dict[str, Any]:
-        shown = {"picture": _thumbnail(images[row]), "name": _file_name(images[row], row)}
+        shown = {"picture": thumbnail(images[row]), "name": file_name(images[row], row)}
         return shown | {name: table[name][row] for name in ("label", "suggested", "score")}
 
     def nearest(row: int, label: Any, count: int) -> list[dict[str, Any]]:
@@ -88,15 +86,9 @@ def write_audit_report(
         }
 
     copies = table[table["group"].duplicated(keep=False)]
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("crckit.evaluation", "."),
-        autoescape=True,
-        # A macro gives markup, whose values have been through here already.
-        finalize=lambda value: value if hasattr(value, "__html__") else printable(value),
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("audit.html").render(
+    write_page(
+        file,
+        "audit.html",
         title=title,
         n_images=len(table),
         n_classes=len(set(table["label"])),
@@ -106,8 +98,6 @@ def write_audit_report(
         conflicts=sets(is_conflict=True),
         copies=sets(is_conflict=False),
         unreadable=[
-            (_file_name(images[row], row), reasons[row]) for row in list(reasons)[:MAX_UNREADABLE]
+            (file_name(images[row], row), reasons[row]) for row in list(reasons)[:MAX_UNREADABLE]
         ],
     )
-    with replacing(file) as partial:
-        partial.write_text(page, encoding="utf-8")

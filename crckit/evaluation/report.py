@@ -1,24 +1,18 @@
 """One self-contained HTML page about an evaluation."""
 
-import base64
-import io
 from collections import Counter
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
+from crckit.evaluation.pages import file_name, thumbnail, write_page
 from crckit.evaluation.scores import Evaluation
-from extractors.reading.decoding import preview
-from extractors.reading.images import ImageSource, as_images
-from extractors.reading.messages import printable
-from extractors.runtime.files import replacing, writable_path
+from extractors.reading.images import as_images
+from extractors.runtime.files import writable_path
 
 MAX_MISTAKES = 48
 MAX_MATRIX_CLASSES = 120
-_THUMBNAIL_SIDE = 320
 
 
 def write_report(
@@ -44,22 +38,17 @@ def write_report(
     shown = sorted(sorted(classes, key=lambda name: -n_mistakes[name])[:MAX_MATRIX_CLASSES])
     mistakes = [
         {
-            "picture": _thumbnail(images[row]),
-            "name": _file_name(images[row], row),
+            "picture": thumbnail(images[row]),
+            "name": file_name(images[row], row),
             "confidence": evaluation.confidence[row],
             "label": pairs[row][0],
             "predicted": pairs[row][1],
         }
         for row in evaluation.worst_mistakes(MAX_MISTAKES)
     ]
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("crckit.evaluation", "."),
-        autoescape=True,
-        finalize=printable,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("report.html").render(
+    write_page(
+        file,
+        "report.html",
         title=title,
         n_images=len(pairs),
         n_wrong=len(wrong),
@@ -76,8 +65,6 @@ def write_report(
         per_class=worst_first(evaluation),
         mistakes=mistakes,
     )
-    with replacing(file) as partial:
-        partial.write_text(page, encoding="utf-8")
 
 
 def worst_first(evaluation: Evaluation) -> list[dict[str, Any]]:
@@ -85,14 +72,3 @@ def worst_first(evaluation: Evaluation) -> list[dict[str, Any]]:
     table = evaluation.per_class().sort_values(["recall", "precision"], kind="stable")
     rows = zip(table.index, table.to_dict("records"), strict=True)
     return [{"label": label, **row} for label, row in rows]
-
-
-def _thumbnail(image: ImageSource) -> str:
-    content = io.BytesIO()
-    preview(image, _THUMBNAIL_SIDE).save(content, "JPEG", quality=85)
-    return base64.b64encode(content.getvalue()).decode()
-
-
-def _file_name(image: ImageSource, row: int) -> str:
-    """The file and its folder alone, since the page is likely to be shared."""
-    return "/".join(image.parts[-2:]) if isinstance(image, Path) else f"image {row}"

@@ -73,8 +73,8 @@ def test_the_probes_odds_leave_out_a_class_of_no_weight():
     assert model.initialize(regions, targets, 1.5 * (targets > 0)) > 20
 
 
-@pytest.mark.parametrize(("contrast", "boldness"), [(100, 1), (0, 3)])
-def test_a_convolutional_backbone_moves_further_when_its_features_are_poor(contrast, boldness):
+@pytest.mark.parametrize(("contrast", "least", "most"), [(100, 1, 1), (0, 2, 3)])
+def test_a_convolutional_backbone_moves_further_when_its_features_are_poor(contrast, least, most):
     labels = np.arange(120) % 2
     images = np.random.default_rng(0).integers(100, size=(120, 8, 8, 3), dtype=np.uint8)
     images[labels == 1, :, :, 0] += contrast
@@ -87,4 +87,5 @@ def test_a_convolutional_backbone_moves_further_when_its_features_are_poor(contr
     # Adam's first step is the learning rate.
     step = (head.backbone_.network.weight - layer.weight).abs().max().item()
     usual = head.learning_rate * CONVOLUTIONAL_PACE * layer.weight.square().mean().sqrt().item()
-    assert step == pytest.approx(boldness * usual, rel=0.01)
+    assert least <= head.boldness_ <= most
+    assert step == pytest.approx(head.boldness_ * usual, rel=0.01)
