@@ -21,6 +21,7 @@ from torch.nn import functional as F
 
 from crckit.base.copies import copy_groups, merge_groups
 from extractors.features.lazy_array import ImageFeatures
+from extractors.networks.encoder import View
 from extractors.reading.decoding import decode_all
 from extractors.reading.images import ImageSource, digest
 from extractors.runtime.repeatable import single_threaded
@@ -35,11 +36,14 @@ _LEAST_FEATURES = 192  # fewer do not tell look-alike photos from copies
 
 
 @standard_torch()
-def find_copies(X: Any, labels: np.ndarray, extractor: Any, n_jobs: int | None) -> np.ndarray:
+def find_copies(
+    X: Any, labels: np.ndarray, extractor: Any, n_jobs: int | None, view: View = "whole"
+) -> np.ndarray:
     """Number the photos or rows of ``X`` as :func:`copy_groups` does, across classes.
 
     Thumbnails match resized and re-encoded photos, which a backbone may tell apart. The features
-    of ``extractor``, if there is one, match classmates that have moved further.
+    of ``extractor``, if there is one, match classmates that have moved further. The same pass
+    leaves ``view`` in the cache.
     """
     targets = np.unique(labels, return_inverse=True)[1]
     if not isinstance(X, ImageFeatures) and not (
@@ -49,7 +53,7 @@ def find_copies(X: Any, labels: np.ndarray, extractor: Any, n_jobs: int | None) 
     # The workers that will need the features extract them, so that their caches fill.
     n_parts = max(effective_n_jobs(n_jobs), -(-len(X) // _IMAGES_AT_ONCE))
     parts = Parallel(n_jobs)(
-        delayed(_describe)(X[rows], extractor) for rows in gen_even_slices(len(X), n_parts)
+        delayed(_describe)(X[rows], extractor, view) for rows in gen_even_slices(len(X), n_parts)
     )
     digests, thumbnails, vectors = zip(*parts, strict=True)
     found = [np.hstack(digests), copy_groups(torch.cat(thumbnails), targets, across_classes=True)]
@@ -59,12 +63,13 @@ def find_copies(X: Any, labels: np.ndarray, extractor: Any, n_jobs: int | None) 
 
 
 @standard_torch()
-def _describe(X: Any, extractor: Any) -> tuple[list[str], Tensor, Tensor | None]:
+def _describe(X: Any, extractor: Any, view: View) -> tuple[list[str], Tensor, Tensor | None]:
     """Give each photo's digest, its thumbnail, and its vector if there is an extractor."""
     if extractor is not None:
         X = clone(extractor).fit_transform(X)
     if isinstance(X, ImageFeatures):
         X = X.decoded()
+        X.prefetch(view)
         pixels, rows = X.pixels()
         images, pictures, vectors = X.images, (pixels[row] for row in rows), X.view("whole")
     else:

@@ -15,7 +15,6 @@ from sklearn.utils.parallel import Parallel, delayed
 from crckit.base.checks import check_count, check_option
 from crckit.base.folds import corrected_p_value, find_copies, make_folds
 from crckit.base.head import Head
-from crckit.base.inputs import chunks
 from crckit.base.labels import as_labels
 from crckit.base.pipelines import steps_of
 from crckit.base.registry import OURS, create
@@ -100,10 +99,10 @@ def compare(
     for step in first_steps if has_several else []:
         if isinstance(step, Extractor):
             clone(step).fit()  # a bad backbone is reported before the others' work
-    copies = find_copies(images, labels, reader, n_jobs)
-    folds = make_folds(images, labels, groups, 5 if cv is None else cv, copies)
     views = {getattr(steps_of(head)[0], "view", None) for head in named.values()}
-    widest: View = "regions" if "regions" in views else "whole"  # its pass serves the other too
+    widest: View = "regions" if "regions" in views else "whole"
+    copies = find_copies(images, labels, reader, n_jobs, widest)
+    folds = make_folds(images, labels, groups, 5 if cv is None else cv, copies)
     jobs = [
         delayed(_score)(clone(pipeline), clone(head), images, labels, fold, top_k, widest)
         for pipeline in extractors.values()
@@ -180,9 +179,8 @@ def _score(
     if not _reads_image_features(head):
         training, testing = whole_image_vectors(training), whole_image_vectors(testing)
     for features in (training, testing):
-        if isinstance(features, ImageFeatures) and features.runtime.cache:
-            for _ in chunks(features, view):  # so that the first head's times hold no extraction
-                pass
+        if isinstance(features, ImageFeatures):
+            features.prefetch(view)  # so that the first head's times hold no extraction
 
     start = time.perf_counter()
     head.fit(training, labels[train])

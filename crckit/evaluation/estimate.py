@@ -57,7 +57,7 @@ def fit_and_estimate(
     A frozen head learns from every photo. One that fine-tunes loses the photos that are held out,
     unless it has few. None means that no photo could be spared.
     """
-    copies = find_copies(features, labels, None, None)
+    copies = find_copies(features, labels, None, None, head.view)
     is_clean = effective_count(np.ones(len(copies)), copies) >= _LEAST_INDEPENDENT * len(copies)
     tunes = isinstance(head, TrainableHead) and will_fine_tune(head, features)
     if tunes and may_hold_out and not (is_clean and isinstance(head, MetricLearningHead)):
@@ -77,7 +77,7 @@ def fit_and_validate(
     ``labels`` are those of the first, and ``own_labels`` those of the rest.
     """
     known_targets("--validation", own_labels, np.unique(labels), len(own_labels))
-    copies = find_copies(features, np.concatenate([labels, own_labels]), None, None)
+    copies = find_copies(features, np.concatenate([labels, own_labels]), None, None, head.view)
     copies, own_copies = np.split(copies, [len(labels)])
     is_new = ~np.isin(own_copies, copies)
     problem = "validation photos are training photos, or near-copies of them"

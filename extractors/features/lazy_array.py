@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -83,6 +84,12 @@ class ImageFeatures(NDArrayOperatorsMixin):
                 with single_threaded():  # one at a time, so that a hit and a miss are rounded alike
                     result[row] = encoder.pool(Encoding(*(part[None] for part in looks)), view)[0]
         return result
+
+    @standard_torch()
+    def prefetch(self, view: View) -> None:
+        """Put what ``view`` needs in the cache, if there is one. "regions" serves "whole" too."""
+        if self.runtime.cache and self._caches_features:
+            deque(self._looks(view), maxlen=0)
 
     @standard_torch()
     def decoded(self) -> ImageFeatures:

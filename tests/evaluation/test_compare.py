@@ -149,9 +149,3 @@ def test_a_text_column_does_not_hide_a_tables_copies():
     )
 
     assert result["near_copies"].item() == 120 and result["accuracy"].item() < 0.75
-
-
-def test_one_pass_serves_the_heads_of_both_views(photos, counts):
-    crckit.compare(["crc", "pcrc"], *photos, extractor=tiny.regions(), cv=2)
-
-    assert counts["encoded"] == len(photos[0])

@@ -42,11 +42,14 @@ def test_dinov2_trains_end_to_end(pets):
     assert model.score(tests[:80:2], truth[:80:2]) > 0.85
 
 
-def test_default_fine_tuning_is_at_least_as_good_as_the_probe(pets):
-    training, testing = (load_images(pets / part) for part in ("train", "test"))
-    extractor = RegionFeatures(backbone="resnet18.a1_in1k")
+def test_fine_tuning_beats_the_probe(pets):
+    # Ten breeds at half the usual size keep this to about a minute.
+    training, testing = (
+        [values[:200] for values in load_images(pets / part)] for part in ("train", "test")
+    )
+    extractor = RegionFeatures(backbone="resnet18.a1_in1k", image_size=112)
     probe = make_pipeline(extractor, crckit.ProbeClassifier()).fit(*training)
 
     model = tunes(extractor, HierGATClassifier(), *training)
 
-    assert model.score(*testing) >= probe.score(*testing)
+    assert model.score(*testing) > probe.score(*testing)

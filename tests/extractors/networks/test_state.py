@@ -23,7 +23,9 @@ def counted(network):
 
 
 def fingerprints(backbone):
-    return tuple(Encoder(backbone, it).fingerprint[:16] for it in (None, make_layout(52, 3)))
+    return tuple(
+        Encoder(backbone, it).fingerprint("regions")[:16] for it in (None, make_layout(52, 3))
+    )
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
