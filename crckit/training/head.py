@@ -1,5 +1,6 @@
 """The base class of heads that learn by gradient descent and can fine-tune their backbone."""
 
+import inspect
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
@@ -58,6 +59,8 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     history_ : list of dict
         Each epoch's ``loss`` and ``learning_rate``; with ``X_val`` or early stopping,
         ``validation_loss`` and ``validation_accuracy`` too. The losses are weighted by class.
+        They are the module's: a part that is fitted apart, as the graph head's collaborative
+        member is, shows only in ``held_out_``.
     """
 
     starts_on_device: ClassVar[bool] = False
@@ -297,6 +300,9 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         validation = own and (content_of(own.features), own.targets)
         data = content_of(features), targets, self.classes_, self.sample_weight_, validation
         parameters = self.get_params() | dict.fromkeys(["checkpoint", "verbose", "device"])
+        if inspect.isfunction(self.augment):  # a pickle of it would hold only its name
+            closure = inspect.getclosurevars(self.augment).nonlocals
+            parameters["augment"] = inspect.getsource(self.augment), dict(closure)
         return Checkpoint(self.checkpoint, type(self).__name__, (parameters, data))
 
     def _checked_features(self, X: Any) -> Features:

@@ -64,5 +64,6 @@ def transformed(pixels: Tensor, transform: Callable, preprocessing: Preprocessin
             picture = picture[:, start : start + size, start : start + size]
         return F.interpolate(picture[None].float(), size, mode="bilinear", antialias=True)
 
-    size, pictures = preprocessing.image_size, pixels.round().byte().permute(0, 3, 1, 2)
-    return torch.cat([fitted(transform(picture)) for picture in pictures]).permute(0, 2, 3, 1)
+    size, pictures = preprocessing.image_size, pixels.round().byte().cpu().permute(0, 3, 1, 2)
+    results = torch.cat([fitted(transform(picture)) for picture in pictures])
+    return results.to(pixels.device).permute(0, 2, 3, 1)

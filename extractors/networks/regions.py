@@ -84,6 +84,8 @@ def make_layout(regions: Any, n_layers: int, pooling: str = "mean", zoom: Any = 
         pooling = "salient" if is_ours else "mean"
     if zoom == "auto":
         zoom = is_ours and n_layers > 1
+    if zoom and len(layout.layer_sizes) == 1:
+        raise ValueError("zoom=True needs two layers of regions or more: the last is not zoomed.")
     return replace(layout, pooling=pooling, zoom=Zoom() if zoom else None)
 
 

@@ -5,6 +5,7 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 from torch.nn import functional as F
 
+from crckit.training.checkpoint import keeping_checkpoints
 from extractors.features.augment import resample, within
 from extractors.networks import attention
 from extractors.networks.regions import Zoom
@@ -91,6 +92,11 @@ def test_a_users_boxes_stay_plain_means_of_the_picture():
     assert (layout.pooling, layout.zoom) == ("mean", None)
 
 
+def test_a_zoom_needs_a_layer_to_lie_on():
+    with pytest.raises(ValueError, match="two layers"):
+        tiny.regions(n_layers=1, zoom=True).fit()
+
+
 def test_a_head_reads_the_looks_that_it_was_fitted_on_or_refuses(photos):
     plain = tiny.regions(pooling="mean", zoom=False).transform(photos[0])
     zoomed = tiny.regions().transform(photos[0])
@@ -132,3 +138,13 @@ def test_a_users_augmentation_replaces_ours(photos):
     assert losses(lambda picture: 255 - picture[:, :30])[0] > 2 * losses(False)[0]
     with pytest.raises(ValueError, match="uint8"):
         losses(lambda picture: picture / 255)
+
+
+def test_a_checkpoint_is_resumed_only_under_the_same_augmentation(photos, tmp_path):
+    def fit(shift):
+        head = tiny.head("linear", augment=lambda picture: picture + shift, checkpoint=tmp_path)
+        make_pipeline(tiny.whole(), head.set_params(max_epochs=1)).fit(*photos)
+        return len(list(tmp_path.iterdir()))
+
+    with keeping_checkpoints():
+        assert [fit(1), fit(1), fit(2)] == [1, 1, 2]
