@@ -189,7 +189,10 @@ class HierGATClassifier(TrainableHead):
         return self.collaborator_.share if self.collaborator_ else 0.0
 
     def logits(self, features: Tensor) -> Tensor:
-        logits, member = super().logits(features), self.collaborator_
+        return self._blended(super().logits(features), features)
+
+    def _blended(self, logits: Tensor, features: Tensor) -> Tensor:
+        member = self.collaborator_
         return member.blend(logits, self.summarise(features)) if member else logits
 
     def embed(self, features: Tensor) -> Tensor:
@@ -216,4 +219,5 @@ class HierGATClassifier(TrainableHead):
         return placed(self.module_, features.device, features.dtype).trace(features)
 
     def objective(self, module: HierGAT) -> GraphObjective:
-        return GraphObjective(module, self.label_smoothing, self.anchor_, self.boldness_)
+        blend = None if self.fine_tuned_ else self._blended  # a tuned head's member comes last
+        return GraphObjective(module, self.label_smoothing, self.anchor_, self.boldness_, blend)

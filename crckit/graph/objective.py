@@ -1,5 +1,7 @@
 """What training minimises for the graph head."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -25,17 +27,27 @@ def automatic_boldness(odds: float) -> float:
 class GraphObjective(Objective):
     """Each member's own cross-entropy, so that neither leans on the other, plus MinCut's losses.
 
-    ``anchor`` weighs the squared distance from an image's summary to its frozen one.
+    ``anchor`` weighs the squared distance from an image's summary to its frozen one. ``blend`` adds
+    the collaborative member to the logits of held-out rows.
     """
 
     module: HierGAT
     frozen_summaries: Tensor
 
     def __init__(
-        self, module: HierGAT, label_smoothing: float, anchor: float, boldness: float
+        self,
+        module: HierGAT,
+        label_smoothing: float,
+        anchor: float,
+        boldness: float,
+        blend: Callable[[Tensor, Tensor], Tensor] | None,
     ) -> None:
         super().__init__(module, label_smoothing)
-        self.anchor, self.boldness = anchor, boldness
+        self.anchor, self.boldness, self.blend = anchor, boldness, blend
+
+    def logits(self, features: Tensor) -> Tensor:
+        logits = self.module(features)
+        return self.blend(logits, features) if self.blend else logits
 
     def start_from(self, frozen: Tensor) -> None:
         if self.anchor:
