@@ -241,7 +241,7 @@ def compare(
 @click.argument("folder", type=options.EXISTING, required=False)
 @options.table_options
 def demo(folder: Path | None, table: dict[str, Any]) -> None:
-    """Fine-tune and score the graph head, in about two minutes.
+    """Fine-tune and score the graph head, in a few minutes.
 
     It uses a sample of FOLDER, or else scikit-learn's handwritten digits.
     """
