@@ -22,9 +22,11 @@ from extractors.features.lazy_array import ImageFeatures
 from extractors.networks.encoder import View
 from extractors.reading.images import is_one_image
 from extractors.runtime.devices import (
+    DEVICE_NAMES,
     Device,
     device_after_loading,
     resolve_device,
+    solver_device,
 )
 from extractors.runtime.memory import explain_out_of_memory
 from extractors.runtime.parameters import estimator, parameter
@@ -76,9 +78,10 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
     takes_sample_weight: ClassVar[bool] = False
 
     device: Device = parameter(
-        '"auto", "cpu", "cuda" or "cuda:N"',
+        DEVICE_NAMES,
         'Where the head computes. "auto" follows the extractor, or else takes a GPU if there is '
-        "one. The fitted state is kept on the CPU.",
+        'one. Under "mps" only a backbone runs there, and the rest on the CPU. The fitted state '
+        "is kept on the CPU.",
         default="auto",
     )
 
@@ -271,7 +274,11 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             )
         return validate_data(self, X, dtype=_FLOATS, reset=reset)
 
-    def _device_for(self, X: Any) -> torch.device:
+    def _device_for(self, X: Any = None) -> torch.device:
+        """Where the head's own arithmetic runs, which may need float64."""
+        return solver_device(self._backbone_device(X))
+
+    def _backbone_device(self, X: Any) -> torch.device:
         follows = isinstance(X, ImageFeatures) and self.device == "auto"
         return X.runtime.device if follows else resolve_device(self.device)
 
@@ -282,12 +289,12 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             return ArrayFeatures(self._checked_array(X, reset=False), self.layer_sizes_)
         if X.encoder.fingerprint(self.view) != self.extractor_fingerprint_:
             X = X.with_plain_means()  # what every head in a file of format 1 was fitted on
-        if X.encoder.fingerprint(self.view) != self.extractor_fingerprint_:
-            raise ValueError(
-                f"This {type(self).__name__} was fitted behind a different extractor: the weights, "
-                "image size or regions have changed. Use the extractor that it was fitted with, "
-                "or fit it again."
-            )
+            if X.encoder.fingerprint(self.view) != self.extractor_fingerprint_:
+                raise ValueError(
+                    f"This {type(self).__name__} was fitted behind a different extractor: the "
+                    "weights, image size or regions have changed. Use the extractor that it was "
+                    "fitted with, or fit it again."
+                )
         return self._as_seen(X)
 
     @standard_torch()

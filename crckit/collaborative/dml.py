@@ -32,7 +32,6 @@ from crckit.collaborative.whitening import MetricSearch, cross_fitted_classes
 from crckit.training.head import TrainableHead
 from crckit.training.tuning import will_fine_tune
 from extractors.features.lazy_array import ImageFeatures
-from extractors.runtime.devices import resolve_device
 from extractors.runtime.parameters import estimator, parameter, same_as
 from extractors.runtime.settings import standard_torch
 from extractors.transformers import draw_seed
@@ -215,7 +214,7 @@ class MetricLearningHead(TrainableHead, GrowingHead):
             return (
                 copy.copy(base).set_params(device=self.device, verbose=self.verbose).loo_predict()
             )
-        device = resolve_device(self.device)
+        device = self._device_for()
         best = cross_fitted_classes(base.coders_[0], self.sigma_, share, device, self.verbose)
         return self._by_row(best.numpy()[base.atom_rows_.argsort()])
 

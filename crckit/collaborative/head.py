@@ -20,7 +20,6 @@ from crckit.collaborative.growth import GrowingHead
 from crckit.collaborative.selection import TEST_TRIALS, Outcome, Plan, as_regions, fit_coders
 from crckit.collaborative.trials import make_trials
 from crckit.training.recipe import Recipe
-from extractors.runtime.devices import resolve_device
 from extractors.runtime.parameters import estimator, parameter, same_as
 from extractors.runtime.progress import progress_bar
 from extractors.runtime.settings import standard_torch
@@ -130,7 +129,7 @@ class CollaborativeHead(GrowingHead):
         """Predict each training row from all the others. Rows that disagree may be mislabelled."""
         check_is_fitted(self)
         used = self.coders_[-1].solvers if self.device == "auto" else {}  # first, the fit's device
-        device = next(iter(used), None) or resolve_device(self.device)
+        device = next(iter(used), None) or self._device_for()
         dictionary = self.coders_[-1].solver(device).dictionary
         predicted = np.empty(len(self.atom_rows_), dtype=int)
         n_at_once = max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // len(self.classes_)))

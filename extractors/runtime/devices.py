@@ -11,8 +11,11 @@ from torch import nn
 
 type Device = str | torch.device
 
-_GPU_NAME = re.compile(r"cuda(?::(0|[1-9][0-9]*))?")
-_PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DEVICE_NAMES = '"auto", "cpu", "cuda", "cuda:N" or "mps"'
+PRECISION_NAMES = '"auto", "float32", "bfloat16" or "float16"'
+
+_GPU_NAME = re.compile(r"(cuda|mps)(?::(0|[1-9][0-9]*))?")
+_PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _placed_copies: WeakKeyDictionary[nn.Module, dict] = WeakKeyDictionary()
 
 
@@ -22,7 +25,7 @@ def resolve_device(device: Device) -> torch.device:
     if name == "auto":
         usable = [n for n in range(torch.cuda.device_count()) if _can_run(n)]
         if not usable:
-            return torch.device("cpu")
+            return resolve_device("mps" if torch.mps.device_count() else "cpu")
         # A parent numbers its worker processes in turn, so they spread over the GPUs.
         if numbers := multiprocessing.current_process()._identity:
             return torch.device("cuda", usable[numbers[-1] % len(usable)])
@@ -30,14 +33,20 @@ def resolve_device(device: Device) -> torch.device:
         return torch.device("cuda", current if current in usable else usable[0])
     if name == "cpu":
         return torch.device("cpu")
-    if not _GPU_NAME.fullmatch(name):
-        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}.")
+    if not (found := _GPU_NAME.fullmatch(name)):
+        raise ValueError(f"device must be {DEVICE_NAMES}, got {device!r}.")
+    kind, index = found.groups()
     if _is_missing_gpu(name):
         raise ValueError(
-            f"device={name!r} was asked for, but torch sees {torch.cuda.device_count()} CUDA "
-            "devices. Use device='auto' or device='cpu'."
+            f"device={name!r} was asked for, but torch sees {getattr(torch, kind).device_count()} "
+            f"{kind.upper()} devices. Use device='auto' or device='cpu'."
         )
-    return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
+    return torch.device(kind, torch.cuda.current_device() if name == "cuda" else int(index or 0))
+
+
+def solver_device(device: torch.device) -> torch.device:
+    """Where to compute beside a backbone on ``device``: the CPU for MPS, which has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 def _can_run(index: int) -> bool:
@@ -69,28 +78,33 @@ def device_after_loading(device: Device) -> Device:
 
 def _is_missing_gpu(name: str) -> bool:
     found = _GPU_NAME.fullmatch(name)
-    return found is not None and int(found[1] or 0) >= torch.cuda.device_count()
+    return found is not None and int(found[2] or 0) >= getattr(torch, found[1]).device_count()
 
 
 def resolve_precision(precision: str, device: torch.device) -> torch.dtype:
-    """Turn a ``precision`` parameter into a dtype: bfloat16 where the hardware has it."""
+    """Turn a ``precision`` parameter into a dtype. "auto" is 16 bits where they are quicker."""
     if precision == "auto":
-        if device.type == "cuda":
-            native = torch.cuda.get_device_capability(device)[0] >= 8
-        else:
-            native = torch.cpu.get_capabilities().get("avx512_bf16", False)
-        return torch.bfloat16 if native else torch.float32
-    if precision not in _PRECISIONS:
-        raise ValueError(f"precision must be 'auto', 'float32' or 'bfloat16', got {precision!r}.")
+        return _quickest_precision(device)
+    if str(precision) not in _PRECISIONS:
+        raise ValueError(f"precision must be {PRECISION_NAMES}, got {precision!r}.")
     return _PRECISIONS[precision]
+
+
+def _quickest_precision(device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+    if device.type == "mps":
+        return torch.float16
+    # Tensor cores came with compute capability 7, and took bfloat16 from 8.
+    major, _ = torch.cuda.get_device_capability(device)
+    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
 
 
 def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
     """Run products and convolutions at ``precision``."""
     # A CUDA graph would replay the cached casts of weights that have since moved.
-    return torch.autocast(
-        device.type, torch.bfloat16, enabled=precision == torch.bfloat16, cache_enabled=False
-    )
+    dtype = precision if precision.itemsize == 2 else None
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 def placed[ModuleT: nn.Module](
@@ -107,8 +121,8 @@ def placed[ModuleT: nn.Module](
     if (device, dtype) not in copies:
         moved = copy.deepcopy(module).to(device)
         for layer in moved.modules():
-            # In bfloat16, cast ahead of time only what autocast would cast on each call.
-            if dtype != torch.bfloat16 or type(layer) in (nn.Conv2d, nn.Linear):
+            # In 16 bits, cast ahead of time only what autocast would cast on each call.
+            if dtype.itemsize > 2 or type(layer) in (nn.Conv2d, nn.Linear):
                 layer.to(dtype)
         copies[device, dtype] = moved
     return copies[device, dtype]

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+_MPS_IS_FULL = "MPS backend out of memory"  # in a plain RuntimeError
 _MEMBERSHIPS, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By the controller's name in Linux's two versions: the limit, the usage, and its reclaimable part.
 _COUNTERS = {
@@ -45,7 +46,7 @@ def _limited_groups() -> list[tuple[Path, int, str, str]]:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated on ``device``."""
+    """Bytes that can still be allocated on ``device``. MPS shares the host's memory."""
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
@@ -57,5 +58,7 @@ def explain_out_of_memory(remedy: str) -> Iterator[None]:
     """Say what to change when the GPU runs out of memory."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and _MPS_IS_FULL not in str(error):
+            raise
         raise torch.OutOfMemoryError(f"The GPU ran out of memory. {remedy}") from error

@@ -17,12 +17,14 @@ def reseed(seed: int, device: torch.device = _CPU) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """Draw from ``seed`` inside the block, and leave the global random state as it was."""
-    with _generator_lock, torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+    with _generator_lock, torch.random.fork_rng([] if device.type == "cpu" else [device.index]):
         reseed(seed, device)
         yield
 

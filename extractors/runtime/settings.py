@@ -18,7 +18,7 @@ def standard_torch() -> Iterator[None]:
             undo.enter_context(torch.device("cpu"))
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             undo.enter_context(torch.autocast(kind, enabled=False))
         _turn_off_tf32(undo)
         yield
