@@ -1,4 +1,4 @@
-"""The command that says what is wrong with a folder."""
+"""``crckit audit``: say what is wrong with a folder."""
 
 from pathlib import Path
 from typing import Any
@@ -7,14 +7,14 @@ import click
 
 import crckit
 from crckit.cli import options
-from crckit.cli.output import check_output, emit, note, style_for
+from crckit.cli.output import check_outputs, emit, note, style_for
 lazy from extractors.reading.images import unreadable_error
 
 
 @click.command(cls=options.Command)
 @click.argument("folder", type=options.EXISTING)
 @click.option("--report", type=options.NEW_FILE, help="Also write an HTML page to review.")
-@options.model_options
+@options.audit_options
 @options.output_options
 @options.table_options
 def audit(
@@ -30,12 +30,11 @@ def audit(
     It changes no file. The table on stdout lists the problems; any other output lists every photo.
     """
     images, labels = crckit.load_images(folder, **table)
-    if report and output and report.resolve() == output.resolve():
-        raise ValueError(f"--report and --output are both {output}. Give each its own file.")
-    for file in (report, output):
-        check_output(file, [folder, settings["weights"], *images])
+    check_outputs(output, report, [folder, settings["weights"], *images])
     style = style or style_for(output)
     extractor, _ = options.build([], **settings)
+    if getattr(extractor, "cache", None) == "memory":  # each photo is seen once
+        extractor.cache = None
     title = f"Audit of {folder.resolve().name}"
     found = crckit.audit(images, labels, extractor, report=report, title=title)
     problems = found[found["problem"] != ""]
@@ -48,10 +47,3 @@ def audit(
     note(f"Problems in {len(found):,} images: {counts or 'none'}.")
     if report:
         note(f"Wrote {report}.")
-
-
-# An audit trains nothing, and looks at whole images.
-audit.params = [
-    option for option in audit.params if option.name not in ("max_epochs", "batch_size")
-]
-next(option for option in audit.params if option.name == "extractor").default = "global"

@@ -1,16 +1,18 @@
-"""The real pipeline on a small problem: frozen baselines beside the fine-tuned graph head."""
+"""``crckit demo``: frozen baselines beside the fine-tuned graph head, on a small problem."""
 
 import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from sklearn.datasets import load_digits
-from sklearn.pipeline import make_pipeline
+import click
+lazy import numpy as np
+lazy from sklearn.datasets import load_digits
+lazy from sklearn.pipeline import make_pipeline
 
 import crckit
-from crckit.base.labels import hold_out, pick_evenly
-from crckit.cli.output import Rows, note
+from crckit.cli import options
+from crckit.cli.output import emit, note
+lazy from crckit.base.labels import hold_out, pick_evenly
 
 BACKBONE = "resnet18.a1_in1k"
 MAX_TRAINING_PHOTOS, MAX_TEST_PHOTOS = 600, 300
@@ -18,7 +20,14 @@ _TEST_FRACTION = 1 / 3
 _DIGIT_SIZE = 96
 
 
-def run_demo(folder: Path | None, table: dict[str, Any]) -> Rows:
+@click.command(cls=options.Command)
+@click.argument("folder", type=options.EXISTING, required=False)
+@options.table_options
+def demo(folder: Path | None, table: dict[str, Any]) -> None:
+    """Fine-tune and score the graph head, in a few minutes.
+
+    It uses a sample of FOLDER, or else scikit-learn's handwritten digits.
+    """
     if folder is None:
         digits = load_digits()
         images, labels = (digits.images / 16)[..., None], digits.target
@@ -49,4 +58,4 @@ def run_demo(folder: Path | None, table: dict[str, Any]) -> Rows:
         accuracy = float(model.score(images[test], labels[test]))
         seconds = round(time.perf_counter() - start)
         rows.append({"head": name, "test accuracy": accuracy, "seconds": seconds})
-    return rows
+    emit(rows, "table", None)

@@ -9,7 +9,7 @@ lazy import numpy as np
 
 import crckit
 from crckit.cli import options
-from crckit.cli.output import Rows, as_table, check_output, emit, note, style_for, write
+from crckit.cli.output import Rows, as_table, check_outputs, emit, note, style_for, write
 from extractors.reading.messages import abridge
 lazy from crckit.cli.groups import read_groups
 lazy from crckit.cli.saved import class_names, load_pipeline, spelt_as_classes
@@ -47,12 +47,7 @@ def evaluate(
     """Score MODEL on the labelled images in FOLDER."""
     images, labels = crckit.load_images(folder, **table)
     numbers = None if groups is None else read_groups(folder, images, groups, table)
-    if report and output and report.resolve() == output.resolve():
-        raise ValueError(f"--report and --output are both {output}. Give each its own file.")
-    for file in (report, output):
-        check_output(file, [model, folder, *images])
-    if report and report.suffix.lower() not in ("", ".html", ".htm"):
-        raise ValueError(f"The report is a web page, not {report.suffix}. Name it .html.")
+    check_outputs(output, report, [model, folder, *images])
     style = style or style_for(output)
     pipeline = load_pipeline(model, device)
     spelt = np.array(spelt_as_classes(pipeline, labels.tolist()))
@@ -67,10 +62,8 @@ def evaluate(
 
 
 def _show(result: Evaluation, top_k: int, only: str | None, style: str, file: Path | None) -> None:
-    scores, intervals = (
-        {"images": len(result.labels), **result.scores(top_k)},
-        result.intervals(top_k),
-    )
+    scores = {"images": len(result.labels), **result.scores(top_k)}
+    intervals = result.intervals(top_k)
     row: dict[str, Any] = dict(scores)
     for name, (low, high) in intervals.items():
         row |= {f"{name}_low": low, f"{name}_high": high}

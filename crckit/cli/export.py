@@ -18,8 +18,5 @@ def export(model: Path, output: Path) -> None:
         raise ValueError(f"{output} is the model itself. Write to another file.")
     if output.suffix.lower() != ".onnx":
         raise ValueError(f"The output's name must end in .onnx; got {output}.")
-    try:
-        crckit.export_onnx(crckit.load(model), output)
-    except ImportError as error:
-        raise ValueError(str(error)) from error
+    crckit.export_onnx(crckit.load(model), output)
     note(f"Wrote {output} ({output.stat().st_size / 1e6:,.1f} MB).")

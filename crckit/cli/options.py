@@ -62,39 +62,43 @@ def table_options(command: Callable) -> Callable:
     return gathered
 
 
-def _network_options(multiple: bool) -> Callable:
-    repeatable = " Repeatable." * multiple
+def _model_options(extractor: str, several: bool = False, trains: bool = True) -> Callable:
+    repeatable = " Repeatable." * several
+    training = [
+        click.option("--epochs", "max_epochs", type=int, help="Of training.  [default: 8]"),
+        click.option("--batch-size", type=int, help="Of training.  [default: 32]"),
+    ]
     return _together(
         click.option(
             "--extractor",
-            multiple=multiple,
-            default=["regions"] if multiple else "regions",
+            multiple=several,
+            default=[extractor] if several else extractor,
             show_default=True,
             help=f"{', '.join(OURS['extractors'])}, or a plug-in's name.{repeatable}",
         ),
         click.option(
-            "--backbone", multiple=multiple, help=f"A timm name.{repeatable}  [default: DINOv2-S]"
+            "--backbone", multiple=several, help=f"A timm name.{repeatable}  [default: DINOv2-S]"
+        ),
+        click.option(
+            "--weights", metavar="FILE", help="The backbone's weights; 'none' for random."
+        ),
+        click.option("--image-size", type=int, help="In pixels.  [default: 224]"),
+        *(training if trains else []),
+        click.option("--cache", metavar="FOLDER", help="Keep features here for later runs."),
+        click.option("--device", help=_DEVICE_HELP),
+        click.option(
+            "--set",
+            "settings",
+            multiple=True,
+            metavar="NAME=VALUE",
+            help="Any parameter of the head or the extractor, such as n_clusters=16. Repeatable.",
         ),
     )
 
 
-_other_model_options = _together(
-    click.option("--weights", metavar="FILE", help="The backbone's weights; 'none' for random."),
-    click.option("--image-size", type=int, help="In pixels.  [default: 224]"),
-    click.option("--epochs", "max_epochs", type=int, help="Of training.  [default: 8]"),
-    click.option("--batch-size", type=int, help="Of training.  [default: 32]"),
-    click.option("--cache", metavar="FOLDER", help="Keep features here for later runs."),
-    click.option("--device", help=_DEVICE_HELP),
-    click.option(
-        "--set",
-        "settings",
-        multiple=True,
-        metavar="NAME=VALUE",
-        help="Any parameter of the head or the extractor, such as n_clusters=16. Repeatable.",
-    ),
-)
-model_options = _together(_network_options(multiple=False), _other_model_options)
-compared_model_options = _together(_network_options(multiple=True), _other_model_options)
+model_options = _model_options("regions")
+compared_model_options = _model_options("regions", several=True)
+audit_options = _model_options("global", trains=False)
 groups_option = click.option(
     "--groups",
     is_flag=False,

@@ -13,6 +13,7 @@ import click
 
 from extractors.reading.messages import printable
 from extractors.runtime.files import replacing, writable_path
+lazy from crckit.evaluation.pages import check_page_name
 
 type Rows = list[dict[str, Any]]
 
@@ -43,6 +44,16 @@ def check_output(output: Path | None, inputs: Iterable[Any]) -> None:
         return
     if any(path and Path(path).exists() and output.samefile(path) for path in inputs):
         raise ValueError(f"{output} is one of the inputs. Write to another file.")
+
+
+def check_outputs(output: Path | None, report: Path | None, inputs: list[Any]) -> None:
+    """As :func:`check_output`, for a command that may write a page too."""
+    if report and output and report.resolve() == output.resolve():
+        raise ValueError(f"--report and --output are both {output}. Give each its own file.")
+    check_output(report, inputs)
+    check_output(output, inputs)
+    if report:
+        check_page_name(report)
 
 
 def style_for(output: Path | None) -> str:

@@ -13,12 +13,11 @@ from sklearn.pipeline import Pipeline
 from crckit.base.pipelines import input_of
 from crckit.cli.output import Rows, note
 from crckit.cli.saved import class_names, spelt_as_classes
-from crckit.evaluation.scores import ranked
-from crckit.evaluation.sets import set_rule
 from extractors.features.pixels import decoding_options
 from extractors.reading.decoding import decode_each
 from extractors.reading.messages import abridge
 from extractors.runtime.progress import progress_bar
+lazy from crckit.evaluation.sets import set_rule
 
 _IMAGES_AT_ONCE = 128
 _MAX_LIST_BYTES = 10_000_000
@@ -54,7 +53,7 @@ class Answers:
         listed /= listed.sum(1, keepdims=True)
         # The sets are calibrated on all the classes, and leaving out false ones costs no coverage.
         sets = None if self.sets_of is None else self.sets_of(everything)[:, self.places]
-        for row, order in enumerate(ranked(listed, len(self.classes))):
+        for row, order in enumerate(np.argsort(-listed, axis=1, kind="stable")):
             cells: list[Any] = []
             for place in order[: self.top_k]:
                 cells += self.classes[place], round(float(listed[row, place]), 6)
@@ -79,7 +78,7 @@ def _results(answers: Answers, files: list[Path]) -> Iterator[dict[str, Any] | s
     """Decode here, as the extractor would, so that a bad file never reaches the model."""
     extractor = answers.model[0]
     extractor = extractor if hasattr(extractor, "backbone_") else extractor.fit()
-    extractor.verbose, extractor.cache = False, None  # each photo is seen once
+    extractor.verbose = False
     decoded = decode_each(files, *decoding_options(extractor.backbone_.preprocessing))
     with closing(decoded), progress_bar("auto", len(files), "Predicting", "image") as bar:
         while batch := list(islice(decoded, _IMAGES_AT_ONCE)):

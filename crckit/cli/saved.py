@@ -1,5 +1,6 @@
 """Open a saved model for a command, and match its classes to labels that are text."""
 
+import copy
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ def load_pipeline(path: Path, device: str) -> Pipeline:
 
 
 def as_pipeline(model: Any, path: Path, device: str) -> Pipeline:
-    """Give the steps of ``model``, themselves and not copies, in one flat pipeline."""
+    """Give a flat pipeline, with the model's own heads, for photos that are each seen once."""
     steps = steps_of(model)
     if not isinstance(steps[0], crckit.Extractor) or not hasattr(steps[-1], "predict_proba"):
         raise ValueError(
             f"{path} does not hold both an extractor and a head that gives probabilities. "
             "Use it from Python."
         )
+    steps[0] = copy.copy(steps[0]).set_params(cache=None)  # a copy, as the model may be saved
     for step in steps:
         if "device" in step.get_params(deep=False):
             step.set_params(device=device)

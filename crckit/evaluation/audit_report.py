@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from crckit.evaluation.pages import file_name, thumbnail, write_page
+from crckit.evaluation.pages import check_page_name, file_name, page_path, thumbnail, write_page
 from extractors.reading.images import ImageSource
-from extractors.runtime.files import writable_path
 
 MAX_DOUBTFUL, MAX_GROUPS, MAX_OUTLIERS, MAX_UNREADABLE = 60, 30, 20, 500
 _MAX_IN_GROUP = 6
@@ -21,15 +20,10 @@ _N_RIVALS, _N_CLASSMATES = 3, 2
 
 
 def report_path(path: str | PathLike[str], images: list[ImageSource]) -> Path:
-    """Check, before any work, that the page can be written and would replace no photo."""
     if not images:
         raise ValueError("A report shows the photos, so it needs them, not an array of features.")
-    if (suffix := Path(path).suffix.lower()) not in ("", ".html", ".htm"):
-        raise ValueError(f"The report is a web page, not {suffix}. Name it .html.")
-    file = writable_path(path)
-    if file.exists() and any(isinstance(image, Path) and file.samefile(image) for image in images):
-        raise ValueError(f"{path} is one of the photos. Write the report to another file.")
-    return file
+    check_page_name(path)
+    return page_path(path, images)
 
 
 def write_audit_report(

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,22 @@ import jinja2
 from extractors.reading.decoding import preview
 from extractors.reading.images import ImageSource
 from extractors.reading.messages import printable
-from extractors.runtime.files import replacing
+from extractors.runtime.files import replacing, writable_path
 
 _THUMBNAIL_SIDE = 320
+
+
+def check_page_name(path: str | PathLike[str]) -> None:
+    if (suffix := Path(path).suffix.lower()) not in ("", ".html", ".htm"):
+        raise ValueError(f"The report is a web page, not {suffix}. Name it .html.")
+
+
+def page_path(path: str | PathLike[str], images: list[ImageSource]) -> Path:
+    """Check, before any work, that a page can be written and would replace no photo."""
+    file = writable_path(path)
+    if file.exists() and any(isinstance(image, Path) and file.samefile(image) for image in images):
+        raise ValueError(f"{path} is one of the photos. Write the report to another file.")
+    return file
 
 
 def write_page(file: Path, template: str, **values: Any) -> None:

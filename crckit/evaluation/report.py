@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from crckit.evaluation.pages import file_name, thumbnail, write_page
+from crckit.evaluation.pages import file_name, page_path, thumbnail, write_page
 from crckit.evaluation.scores import Evaluation
 from extractors.reading.images import as_images
-from extractors.runtime.files import writable_path
 
 MAX_MISTAKES = 48
 MAX_MATRIX_CLASSES = 120
@@ -28,7 +27,8 @@ def write_report(
     path : str or path
     title : str, default="Evaluation"
     """
-    file, images = writable_path(path), as_images(images)
+    images = as_images(images)
+    file = page_path(path, images)
     if len(images) != len(evaluation.labels):
         raise ValueError(f"Got {len(images)} images for {len(evaluation.labels)} predictions.")
     pairs = [(str(label), str(predicted)) for label, predicted in evaluation.pairs()]

@@ -24,12 +24,6 @@ CALIBRATION_BINS = 15
 _LEAST_PROBABILITY = 1e-15
 
 
-def ranked(scores: np.ndarray, top_k: int) -> np.ndarray:
-    """Give the columns of each row's ``top_k`` scores, the highest first."""
-    check_count("top_k", top_k)
-    return np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
-
-
 @dataclass
 class Evaluation:
     """What :func:`evaluate` gives.
@@ -59,9 +53,9 @@ class Evaluation:
         # Not through pandas, whose strings cannot hold a file name that is not UTF-8.
         places = {name: place for place, name in enumerate(self.classes)}
         self.targets = np.array([places.get(label, -1) for label in self.labels])
-        self.predicted = self.classes[self.probabilities.argmax(1)]
+        best = self.probabilities.argmax(1)
+        self.predicted, self.is_right = self.classes[best], best == self.targets
         self.confidence = self.probabilities.max(1)
-        self.is_right = self.probabilities.argmax(1) == self.targets
 
     @property
     def unknown_labels(self) -> list[Any]:
@@ -87,7 +81,12 @@ class Evaluation:
         return float(np.abs(np.bincount(bins, self.confidence - self.is_right)).sum() / len(bins))
 
     def top_k_accuracy(self, top_k: int) -> float:
-        return float((ranked(self.probabilities, top_k) == self.targets[:, None]).any(1).mean())
+        """The share of labels among the ``top_k`` likeliest. A tie goes to the earlier class."""
+        check_count("top_k", top_k)
+        values, targets = self.probabilities, self.targets[:, None]
+        own, columns = np.take_along_axis(values, targets, 1), np.arange(len(self.classes))
+        n_beaten = np.count_nonzero((values < own) | ((values == own) & (columns > targets)), 1)
+        return float(((len(columns) - n_beaten <= top_k) & (self.targets >= 0)).mean())
 
     def scores(self, top_k: int = 5) -> dict[str, float]:
         return {
@@ -200,14 +199,17 @@ def evaluate_as(classes: Any, model: Any, images: Any, labels: Any, groups: Any)
         photos = list(images.images)
     elif isinstance(steps[0], Extractor):
         images = photos = as_images(images)
-    if groups is not None and np.size(groups) != np.size(labels):
-        raise ValueError(f"Got {np.size(groups)} groups for {np.size(labels)} labels.")
-    result = Evaluation(labels, classes, model.predict_proba(images))
-    if (result.targets < 0).all():
+    labels = as_labels(labels)
+    if photos and len(photos) != len(labels):
+        raise ValueError(f"Got {len(photos)} images and {len(labels)} labels.")
+    if groups is not None and np.size(groups) != len(labels):
+        raise ValueError(f"Got {np.size(groups)} groups for {len(labels)} labels.")
+    if set(classes).isdisjoint(labels):
         raise ValueError(
-            f"The model knows none of these labels, such as {result.unknown_labels[:3]}. Its "
-            f"classes begin {result.classes[:3].tolist()}."
+            f"The model knows none of these labels, such as {np.unique(labels)[:3].tolist()}. Its "
+            f"classes begin {classes[:3].tolist()}."
         )
+    result = Evaluation(labels, classes, model.predict_proba(images))
     numberings = []
     if groups is not None:
         numberings.append(pd.factorize(np.ravel(groups), use_na_sentinel=False)[0])

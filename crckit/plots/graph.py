@@ -1,6 +1,7 @@
 """The graph paper's two views of a fitted head: its clusters, and its attention heads' output."""
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Self
 
 import matplotlib.pyplot as plt
@@ -48,8 +49,13 @@ class ClusterDisplay(Display):
         if (targets < 0).any():
             unknown = abridge(map(repr, np.unique(labels[targets < 0]).tolist()))
             raise ValueError(f"The model does not know the labels {unknown}.")
-        votes = head.map_batches(input_of(head, estimator, images), lambda x: head.trace(x).votes)
-        own = votes[np.arange(len(targets)), :, targets] - votes.mean(2)
+        remaining = iter(targets.tolist())
+
+        def own_votes(batch: Tensor) -> Tensor:
+            votes = head.trace(batch).votes  # (n, n_clusters, n_classes): too many to keep
+            return votes[range(len(batch)), :, list(islice(remaining, len(batch)))] - votes.mean(2)
+
+        own = head.map_batches(input_of(head, estimator, images), own_votes)
         means = pd.DataFrame(own).groupby(targets).mean()
         return cls(means.to_numpy().T, head.classes_[means.index]).plot(ax)
 

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from extractors.reading.locating import Pictures
@@ -108,7 +109,7 @@ def _label_columns(sheet: Sheet, path: int, splits: list[int]) -> list[int]:
         others &= set(header.filled())  # not a row index or a note in the margin
     # With nothing else to be the labels, "train" and "test" are classes.
     columns = sorted(others - set(splits) or others - set(header.named(_SPLIT_NAME)))
-    classes = [column for column in columns if column not in header.named(ID_NAME)]
+    classes = sorted(set(columns) - set(header.named(ID_NAME)))
     if header.cells and len(classes) > 1 and all(_holds_marks(sheet, c) for c in classes):
         return classes
     return [_only(sheet, columns, "label")]
@@ -185,6 +186,7 @@ def _holds_marks(sheet: Sheet, column: int) -> bool:
     return all(_mark(cell) is not None for cell in {row.at(column) for row in sheet.rows})
 
 
+@lru_cache  # a one-hot table repeats a few cells millions of times
 def _mark(cell: str) -> bool | None:
     with suppress(ValueError):
         return _MARKS.get(float(cell.replace(",", ".")))

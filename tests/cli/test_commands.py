@@ -282,8 +282,9 @@ def test_a_quick_exit_keeps_the_output_the_status_and_the_exit_handlers(model, f
     arguments = ["predict", model, folder / "007/0.jpg", tmp_path / "bad.jpg", "--format", "json"]
     script = tmp_path / "crckit"
     script.write_text(
-        "import atexit; from crckit.cli.commands import main\n"
-        "atexit.register(print, 'handled'); main()"
+        "import atexit, sys; from crckit.cli.commands import main\n"
+        "heavy = {'jinja2', 'matplotlib', 'sklearn.model_selection'}\n"
+        "atexit.register(lambda: print('handled', *heavy & set(sys.modules))); main()"
     )
 
     result = subprocess.run(

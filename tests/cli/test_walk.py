@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 
 import crckit
 from crckit.cli.groups import read_groups
+from extractors.features.cache import open_store
 from tests import tiny
 from tests.cli.test_commands import TINY, run
 
@@ -65,6 +66,20 @@ def test_from_fit_through_add_to_evaluate(photo_folder, tmp_path, head):
     new = run("evaluate", file, copy(photo_folder, tmp_path / "new", ALL, [8, 9]), "--format=json")
     assert not new.stderr and json.loads(new.stdout)[0]["accuracy"] > 0.8
     assert "already has all" in run("add", file, more, "-o", tmp_path / "again").stderr
+
+
+def test_commands_that_see_each_photo_once_keep_none_in_memory(photos, photo_folder, tmp_path):
+    file, rows = tmp_path / "m", np.r_[:5, 10:15]
+    model = make_pipeline(tiny.whole(), crckit.CRCClassifier())
+    crckit.save(model.fit(photos[0][rows], photos[1][rows]), file)
+    crckit.clear_cache()
+
+    assert not run("evaluate", file, photo_folder).exit_code
+    assert not run("audit", photo_folder, *TINY).exit_code
+    assert not run("add", file, photo_folder, "-o", tmp_path / "n").exit_code
+
+    assert open_store("memory", "pixels").size == open_store("memory", "cells").size == 0
+    assert crckit.load(tmp_path / "n")[0].cache == "memory"
 
 
 def test_add_matches_classes_that_are_numbers(photos, photo_folder, tmp_path):

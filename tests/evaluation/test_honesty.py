@@ -41,6 +41,37 @@ def test_intervals_and_scores_by_class_equal_the_libraries():
     assert result.most_confused(None)["images"].sum() == (~result.is_right).sum()
 
 
+@pytest.mark.parametrize("top_k", [1, 2, 4, 9])
+def test_top_k_accuracy_equals_a_stable_sort_through_ties_and_unknown_labels(top_k):
+    rng = np.random.default_rng(0)
+    labels, scores = rng.integers(6, size=200), rng.integers(3, size=(200, 5)) / 10
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+
+    found = Evaluation(labels, np.arange(5), scores).top_k_accuracy(top_k)
+
+    assert found == (best == labels[:, None]).any(1).mean()
+
+
+def test_bad_labels_are_refused_before_any_photo_is_read(photos, counts):
+    model = make_pipeline(tiny.whole(cache=None), crckit.CRCClassifier()).fit(*photos)
+    counts.clear()
+
+    with pytest.raises(ValueError, match="30 images and 29 labels"):
+        crckit.evaluate(model, photos[0], photos[1][1:])
+    with pytest.raises(ValueError, match="none of these labels, such as \\['crow'\\]"):
+        crckit.evaluate(model, photos[0], ["crow"] * 30)
+    assert not counts
+
+
+def test_a_report_never_replaces_a_photo(photos, tmp_path):
+    photo = shutil.copy(photos[0][0], tmp_path / "a.jpg")
+    before = photo.read_bytes()
+
+    with pytest.raises(ValueError, match="is one of the photos"):
+        crckit.write_report(Evaluation(*guesses(1)), [photo], photo)
+    assert photo.read_bytes() == before
+
+
 def test_the_interval_of_balanced_accuracy_follows_the_small_class():
     rng, labels = np.random.default_rng(0), np.repeat([0, 1], [300, 12])
     hits = 0

@@ -19,10 +19,17 @@ def fitted(photos, name, **parameters):
     return make_pipeline(tiny.regions(), tiny.head(name, **parameters)).fit(*photos)
 
 
-def test_the_graphs_insides_have_its_shape(photos):
+def test_the_graphs_insides_have_its_shape(photos, monkeypatch):
     model = fitted(photos, "hiergat", n_clusters=4, n_heads=2, early_stopping=True)
 
-    assert crckit.ClusterDisplay.from_estimator(model, *photos).votes.shape == (4, 3)
+    head = model[-1]
+    votes = head.map_batches(model[0].transform(photos[0]), lambda batch: head.trace(batch).votes)
+    by_class = (votes - votes.mean(2, keepdims=True)).reshape(3, 10, 4, 3).mean(1)
+    monkeypatch.setattr(head, "_rows_at_once", lambda: 7)
+
+    found = crckit.ClusterDisplay.from_estimator(model, *photos).votes
+
+    np.testing.assert_allclose(found, by_class.diagonal(axis1=0, axis2=2), atol=1e-5)
     embedding = crckit.EmbeddingDisplay.from_estimator(model, *photos, max_images=12)
     assert embedding.points.shape == (2, 2, 12, 2)
 
