@@ -17,7 +17,7 @@ type Change = tuple[str, Any, list[Any]]  # a parameter, its value, and the esti
 _EXTRACTOR_OPTIONS = ("weights", "image_size", "cache", "device")
 _HEAD_OPTIONS = ("max_epochs", "batch_size", "checkpoint")
 _TABLE_OPTIONS = ("path_column", "label_column", "root", "split", "split_column")
-_DEVICE_HELP = "auto, cpu, cuda or cuda:N."
+_DEVICE_HELP = "auto, cpu, cuda, cuda:N or mps."
 
 HEAD_NAMES = f"{', '.join(OURS['heads'])}, or a plug-in's name"
 SUBFOLDERS = "subfolders"
