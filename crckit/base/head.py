@@ -120,7 +120,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
 
     def predict(self, X: Any) -> np.ndarray:
         """Give the most probable class of each row."""
-        best = self.map_batches(X, lambda batch: self._class_scores(batch).argmax(1))
+        best = self.map_batches(X, self._best_classes)
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -188,6 +188,9 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
 
     def _probabilities(self, features: Tensor) -> Tensor:
         return self.logits(features).double().softmax(1)
+
+    def _best_classes(self, features: Tensor) -> Tensor:
+        return self._class_scores(features).argmax(1)
 
     def _class_scores(self, features: Tensor) -> Tensor:
         return self.logits(features)

@@ -100,9 +100,10 @@ class Dictionary:
         if not self.kernel_gamma:
             return products
         scales = self.atom_scales[:, None].to(queries.dtype)
-        lengths = self._squared_lengths.to(queries.dtype) + queries.square().sum(1)
-        distances = torch.addcmul(lengths, products, -2 / scales).clamp(min=0)
-        return (-self.kernel_gamma * distances).exp() * scales
+        # In place, since fresh memory of this size costs more than the arithmetic.
+        distances = products.mul_(-2 / scales).add_(self._squared_lengths.to(queries.dtype))
+        distances = distances.add_(queries.square().sum(1)).clamp_(min=0)
+        return distances.mul_(-self.kernel_gamma).exp_() * scales  # a gradient needs exp's result
 
     def self_similarities(self, queries: Tensor) -> Tensor:
         return torch.ones_like(queries[:, 0]) if self.kernel_gamma else queries.square().sum(1)
@@ -117,7 +118,7 @@ class Dictionary:
         if ("gram", dtype) not in self._products:
             if self.kernel_gamma:
                 scales = self.atom_scales.to(dtype)
-                result = self.similarities(self.atoms_as(dtype) / scales[:, None]) * scales
+                result = self.similarities(self.atoms_as(dtype) / scales[:, None]).mul_(scales)
             else:
                 result = gram(self.atoms_as(dtype))
             self._products["gram", dtype] = result

@@ -4,14 +4,12 @@ Each is made of three parts: a backbone that is tuned against a :class:`FeatureB
 :class:`Metric` Σ of its features, and an ordinary CRC or ProCRC classifier of the whitened rows.
 """
 
-import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
@@ -20,20 +18,18 @@ from crckit.base.familiarity import Familiarity
 from crckit.base.inputs import Features
 from crckit.collaborative.bank import BankObjective, FeatureBank
 from crckit.collaborative.crc import CRCClassifier
-from crckit.collaborative.dictionary import unit_rows
 from crckit.collaborative.discriminant import discriminant
-from crckit.collaborative.growth import GrowingHead
 from crckit.collaborative.head import CollaborativeHead
 from crckit.collaborative.metric import Metric, settle
+from crckit.collaborative.metric_search import MetricSearch
 from crckit.collaborative.procrc import ProCRCClassifier
-from crckit.collaborative.selection import TEST_TRIALS, Outcome, fit_coders
+from crckit.collaborative.selection import TEST_TRIALS, fit_coders
 from crckit.collaborative.solvers import cheapest_form
-from crckit.collaborative.whitening import MetricSearch, cross_fitted_classes
+from crckit.collaborative.whitened import WhitenedHead
 from crckit.training.head import TrainableHead
 from crckit.training.tuning import will_fine_tune
 from extractors.features.lazy_array import ImageFeatures
 from extractors.runtime.parameters import estimator, parameter, same_as
-from extractors.runtime.settings import standard_torch
 from extractors.transformers import draw_seed
 
 SHARES = {"discriminant": (1.0, 0.0), "residual": (0.0, 0.5, 1.0)}  # the first is preferred
@@ -43,12 +39,10 @@ TUNING_SHARE = 0.5
 _FROZEN_HELD_FRACTION = 0.3  # these rows still serve as atoms, so holding many costs little
 _ROWS_TO_CHOOSE_ALPHA = 500  # with fewer held out, the frozen features' choice is the surer
 _TUNING_ITERATIONS = 2  # of Σ on each pass
-# The classifier sees a plain array, and leaves these to the head.
-_PLAIN_INPUT = dict.fromkeys(["extractor_fingerprint", "feature_names", "held_out", "familiarity"])
 
 
 @estimator
-class MetricLearningHead(TrainableHead, GrowingHead):
+class MetricLearningHead(WhitenedHead):
     """A collaborative head under a learned Mahalanobis metric Σ, which can fine-tune through it.
 
     It is its base method on rows whitened by ``Σ^(−metric_share_ / 2)``. Held-out rows, which have
@@ -122,13 +116,6 @@ class MetricLearningHead(TrainableHead, GrowingHead):
         }
         return cls(**(cls.base_method.published | published | parameters))
 
-    @property
-    def metric_(self) -> np.ndarray:
-        check_is_fitted(self)
-        identity = torch.eye(self.n_features_in_, dtype=torch.float64, device="cpu")
-        matrix = self.sigma_.power(identity, 1)
-        return ((matrix + matrix.T) / 2).numpy()
-
     def check_parameters(self) -> None:
         super().check_parameters()
         self._new_classifier().check_parameters()
@@ -175,64 +162,6 @@ class MetricLearningHead(TrainableHead, GrowingHead):
         self.held_rows_: np.ndarray | None = held
         self._keep(outcome)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Give the most probable class of each row."""
-        best = self.map_batches(X, lambda rows: self.classifier_.best_classes(self._whitened(rows)))
-        return self.classes_[best]
-
-    def logits(self, features: Tensor) -> Tensor:
-        return self.classifier_.logits(self._whitened(features))
-
-    def embed(self, features: Tensor) -> Tensor:
-        return self.sigma_.power(unit_rows(features, features.dtype), -0.5)
-
-    def familiarity(self, features: Tensor) -> Tensor:
-        if self.familiarity_ is not None:
-            return super().familiarity(features)
-        return self.classifier_.familiarity(self._whitened(features))
-
-    def explain(self, X: Any, n_samples: int = 5) -> tuple[np.ndarray, np.ndarray]:
-        """As :meth:`CollaborativeHead.explain`, under the metric."""
-        rows = self.map_batches(X, self._whitened)
-        return (
-            copy.copy(self.classifier_)
-            .set_params(device=self._device_for(X))
-            .explain(rows, n_samples)
-        )
-
-    @standard_torch()
-    def loo_predict(self) -> np.ndarray:
-        """Predict each training row from all the others, if the backbone was frozen."""
-        check_is_fitted(self)
-        if self.fine_tuned_:
-            raise ValueError(
-                "The backbone has learned the training labels, wrong ones too, so leave-one-out "
-                "cannot check them. Use fine_tune=False."
-            )
-        base, share = self.classifier_, self.metric_share_
-        if not (share and self.metric_kind_ == "discriminant"):
-            return (
-                copy.copy(base).set_params(device=self.device, verbose=self.verbose).loo_predict()
-            )
-        device = self._device_for()
-        best = cross_fitted_classes(base.coders_[0], self.sigma_, share, device, self.verbose)
-        return self._by_row(best.numpy()[base.atom_rows_.argsort()])
-
-    def get_state(self) -> dict[str, Any]:
-        own = super().get_state()
-        own |= {"metric": asdict(self.sigma_), "metric_kind": self.metric_kind_}
-        own |= {"metric_share": self.metric_share_, "costs": self.objective_history_}
-        return self.classifier_.get_state() | own | {"held_rows": self.held_rows_}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        super().set_state(state)
-        self.classifier_ = self._new_classifier()
-        self.classifier_.set_state(state | _PLAIN_INPUT)
-        self.sigma_, self.metric_share_ = Metric(**state["metric"]), state["metric_share"]
-        self.metric_kind_, self.objective_history_ = state["metric_kind"], state["costs"]
-        self.held_rows_ = state.get("held_rows")
-        self._show_results()
-
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> FeatureBank:
         return FeatureBank()
 
@@ -257,10 +186,10 @@ class MetricLearningHead(TrainableHead, GrowingHead):
     def objective(self, module: FeatureBank) -> BankObjective:
         learn = partial(self._learn_metric, most=min(self.max_iter, _TUNING_ITERATIONS))
 
-        def settle_bank(rows: Tensor, targets: Tensor) -> Metric:
+        def settle_bank(rows: Tensor, targets: Tensor, weights: Tensor) -> Metric:
             everyone, layer = torch.ones_like(targets, dtype=torch.bool), module.layer
-            weights = None if self.row_weights_ is None else module.weights
-            return learn(rows, targets, weights, everyone, layer.alpha, layer.gamma)[0]
+            given = None if self.row_weights_ is None else weights
+            return learn(rows, targets, given, everyone, layer.alpha, layer.gamma)[0]
 
         share = TUNING_SHARE if self.metric_share == "auto" else float(self.metric_share)
         return BankObjective(module, self.label_smoothing, self.loss, settle_bank, share)
@@ -310,34 +239,6 @@ class MetricLearningHead(TrainableHead, GrowingHead):
             return discriminant(rows[is_known], targets[is_known], weights), []
         penalty = float(self.metric_penalty)
         return settle(rows, targets, weights, is_known, alpha, gamma, penalty, most, self.tol)
-
-    def _whitened(self, rows: Tensor) -> Tensor:
-        return self.sigma_.whiten(rows, self.metric_share_)
-
-    def _class_scores(self, features: Tensor) -> Tensor:
-        return self.classifier_._class_scores(self._whitened(features))
-
-    def _targets(self) -> np.ndarray:
-        return self.classifier_._targets()
-
-    def _keep(self, outcome: Outcome) -> None:
-        saw_labels = self.fine_tuned_ or (
-            self.metric_share_ and self.metric_kind_ == "discriminant"
-        )
-        self.classifier_.keep(outcome, "held-out rows" if saw_labels else "leave-one-out")
-        self.held_out_ = self.classifier_.held_out_
-        self._show_results()
-
-    def _start_classifier(self, n_rows: int = 0) -> None:
-        """Give the base method this head's classes and rows, to be fitted to."""
-        self.classifier_ = self._new_classifier(n_rows)
-        GrowingHead.set_state(self.classifier_, GrowingHead.get_state(self) | _PLAIN_INPUT)
-
-    def _show_results(self) -> None:
-        base = self.classifier_
-        self.alpha_, self.rule_, self.fit_intercept_ = base.alpha_, base.rule_, base.fit_intercept_
-        self.n_iter_ = len(self.objective_history_) or 1
-        setattr(self, "validation_score_" if self.fine_tuned_ else "loo_score_", base.loo_score_)
 
 
 @estimator

@@ -81,18 +81,6 @@ class CollaborativeHead(GrowingHead):
         self.keep(fit_coders(rows, targets, plan, device))
         self.familiarity_ = Familiarity.of(self.summarise(rows), targets)  # saves a second view
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Give the most probable class of each row."""
-        best = self.map_batches(X, self.best_classes)
-        return self.classes_[best]
-
-    def best_classes(self, features: Tensor) -> Tensor:
-        """Map a batch of the head's view to indices into ``classes_``."""
-        if len(self.coders_) > 1:
-            return self.logits(features).argmax(1)
-        ((coder, rows),) = self._pairs(features)
-        return coder.best_classes(rows)
-
     def logits(self, features: Tensor) -> Tensor:
         return self._pooled_logits(coder.scores(rows) for coder, rows in self._pairs(features))
 
@@ -164,6 +152,12 @@ class CollaborativeHead(GrowingHead):
         self.coders_, self.atom_rows_ = coders, atom_rows
         self.alpha_, self.rule_ = coders[0].alpha, coders[0].rule
         self.fit_intercept_ = bool(coders[0].intercept)
+
+    def _best_classes(self, features: Tensor) -> Tensor:
+        if len(self.coders_) > 1:
+            return super()._best_classes(features)
+        ((coder, rows),) = self._pairs(features)
+        return coder.best_classes(rows)
 
     def _class_scores(self, features: Tensor) -> Tensor:
         if len(self.coders_) > 1:

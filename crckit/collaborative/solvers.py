@@ -154,12 +154,23 @@ class SampleSolver(CodeSolver):
         return self._codes_from(queries, self.dictionary.similarities(queries))
 
     def codes_without(self, queries: Tensor, left_out: Tensor) -> Tensor:
-        codes = self.codes(queries).T  # (n_queries, n_atoms)
+        own = left_out[:, :1]
+        if self.gamma or not self._are_rows(queries, own[:, 0]):
+            codes = self.codes(queries).T  # (n_queries, n_atoms)
+        else:
+            # Atom i's code is eᵢ − λP[:, i], and leaving i out cancels the second term.
+            codes = queries.new_zeros(len(own), len(self.inverse))
+            codes.scatter_(1, own, 1 / self.dictionary.atom_scales[own].to(codes))
         block = self.inverse[left_out[:, :, None], left_out[:, None]]
         shift = _solve_each(block, codes.gather(1, left_out))
         for atom, amount in zip(left_out.T, shift.T, strict=True):
             codes = codes - amount[:, None] * self.inverse[atom]
         return codes.scatter(1, left_out, 0).T.contiguous()
+
+    def _are_rows(self, queries: Tensor, positions: Tensor) -> bool:
+        """Whether ``queries`` are these training rows, and no gradient tells the two apart."""
+        rows = self.dictionary.rows(positions).to(queries)
+        return not (queries.requires_grad or rows.requires_grad) and torch.equal(queries, rows)
 
     def _codes_from(self, queries: Tensor, similarities: Tensor) -> Tensor:
         return inner(self.inverse, similarities.T)

@@ -42,18 +42,19 @@ def test_every_form_gives_the_published_scores(kind, sizes, n_features, exponent
 @pytest.mark.parametrize("gamma", [0, 0.05])
 @pytest.mark.parametrize("n_features", [5, 40])
 @pytest.mark.parametrize("groups", [[[0], [4], [14]], [[4, 3], [9, 14], [1, 0]]])
-def test_leaving_out_equals_refitting(kind, gamma, n_features, groups):
+@pytest.mark.parametrize("shift", [0, 0.05])  # the left-out row itself, then another query
+def test_leaving_out_equals_refitting(kind, gamma, n_features, groups, shift):
     X, y, dictionary = sorted_problem([7, 3, 5], n_features, seed=0)
-    left_out = torch.tensor(groups)
+    left_out, Q = torch.tensor(groups), formulas.unit(X + shift)
 
     found = class_scores(
-        kind(dictionary, 0.01, gamma), torch.tensor(X)[left_out[:, 0]], RULES, left_out
+        kind(dictionary, 0.01, gamma), torch.tensor(Q)[left_out[:, 0]], RULES, left_out
     )
 
     for rule, scores in zip(RULES, found, strict=True):
         for group, row in zip(groups, scores, strict=True):
             kept = np.setdiff1d(np.arange(len(X)), group)
-            expected = formulas.scores(X[kept], y[kept], X[group[:1]], 0.01, rule, gamma, 3)
+            expected = formulas.scores(X[kept], y[kept], Q[group[:1]], 0.01, rule, gamma, 3)
             np.testing.assert_allclose(row, expected[0], rtol=1e-7)
 
 
