@@ -24,7 +24,8 @@ def reseed(seed: int, device: torch.device = _CPU) -> None:
 @contextmanager
 def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """Draw from ``seed`` inside the block, and leave the global random state as it was."""
-    with _generator_lock, torch.random.fork_rng([] if device.type == "cpu" else [device.index]):
+    gpus = [] if device.type == "cpu" else [device.index]
+    with _generator_lock, torch.random.fork_rng(gpus, device_type=device.type):
         reseed(seed, device)
         yield
 
