@@ -15,7 +15,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*without a CUD
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03), ("float16", 0.02)]
+)
 def test_features_match(photos, backbone, precision, tolerance):
     on_cpu = tiny.regions(backbone=backbone, device="cpu").transform(photos[0])
     on_gpu = tiny.regions(backbone=backbone, device="cuda", precision=precision).transform(
@@ -47,6 +49,13 @@ def test_a_model_fitted_on_the_gpu_predicts_the_same_on_the_cpu(photos, tmp_path
     assert b"cuda:0" not in pickle.dumps(model)
     on_cpu = crckit.load(tmp_path / "model.crckit").set_params(regionfeatures__device="cpu")
     np.testing.assert_allclose(on_cpu.predict_proba(photos[0]), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", tiny.TRAINABLE)
+def test_heads_fine_tune_in_float16(photos, name):
+    model = make_pipeline(tiny.regions(device="cuda", precision="float16"), tiny.head(name))
+
+    assert model.fit(*photos).score(*photos) > 0.9
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
