@@ -19,6 +19,8 @@ from extractors.networks.regions import Layout, make_layout
 from extractors.networks.weights import Weights, load_backbone, restore_backbone
 from extractors.reading.images import as_images
 from extractors.runtime.devices import (
+    DEVICE_NAMES,
+    PRECISION_NAMES,
     Device,
     device_after_loading,
     resolve_device,
@@ -56,20 +58,20 @@ class Extractor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         default=224,
     )
     device: Device = parameter(
-        '"auto", "cpu", "cuda" or "cuda:N"',
+        DEVICE_NAMES,
         'Where frozen features are computed. Heads on "auto" follow it.',
         default="auto",
     )
     precision: str = parameter(
-        '"auto", "float32" or "bfloat16"',
-        '"auto" is bfloat16 on hardware that computes in it natively, unless the extractor was '
+        PRECISION_NAMES,
+        '"auto" is 16 bits on hardware that computes in them natively, unless the extractor was '
         "fitted in float32.",
         default="auto",
     )
     batch_size: int | str = parameter(
         'int or "auto"',
         f"Images in each pass of frozen extraction: {AUTO_BATCH_SIZES['cpu']} for each CPU thread, "
-        f"{AUTO_BATCH_SIZES['cuda']} on a GPU.",
+        f"{AUTO_BATCH_SIZES['cuda']} on CUDA and {AUTO_BATCH_SIZES['mps']} on MPS.",
         default="auto",
     )
     cache: CacheOption = parameter(

@@ -4,25 +4,32 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from extractors.features.looks import look
+from extractors.features.packing import PackedConvolutions
 from extractors.networks.backbone import Backbone, Encoding
 from extractors.networks.regions import Zoom
 from extractors.runtime.devices import autocast, placed
 from extractors.runtime.memory import explain_out_of_memory
 from extractors.runtime.repeatable import single_threaded, workers
 
-AUTO_BATCH_SIZES = {"cpu": 4, "cuda": 64}
+AUTO_BATCH_SIZES = {"cpu": 4, "cuda": 64, "mps": 16}
 
-type Batch = list[tuple[int, Tensor]]  # each image's row and pixels
+
+class Picture(NamedTuple):
+    row: int
+    pixels: Tensor
+    glance: Encoding | None = None  # from an earlier pass, with its axis of looks
+
 
 _padding_verdicts: WeakKeyDictionary[Backbone, dict[tuple, bool]] = WeakKeyDictionary()
 
@@ -44,29 +51,35 @@ class Runtime:
 
 
 def encode(
-    backbone: Backbone, pixels: Iterable[tuple[int, Tensor]], runtime: Runtime, zoom: Zoom | None
+    backbone: Backbone, pictures: Iterable[Picture], runtime: Runtime, zoom: Zoom | None
 ) -> Generator[tuple[int, Encoding]]:
-    """Turn ``(row, pixels)`` pairs into each row's looks, on the CPU.
+    """Turn pictures into each row's looks, on the CPU.
 
     Kernels are chosen by shape and round differently, so batches are padded to one size, unless
     that is seen to change nothing. An image's features then never depend on the images beside it.
     """
-    stream = iter(pixels)
+    stream = iter(pictures)
     batches = iter(lambda: list(itertools.islice(stream, runtime.batch_size)), [])
     remedy = f"Lower the extractor's batch_size (now {runtime.batch_size}) or image_size."
     with explain_out_of_memory(remedy):
         network = placed(backbone, runtime.device, runtime.precision)
-        run = partial(_run, network, runtime, zoom)
+        run = partial(_run, network, runtime, zoom, _kernels(network, runtime))
         first = next(batches, [])
-        if 0 < len(first) < runtime.batch_size and _needs_no_padding(network, runtime, zoom):
+        if 0 < len(first) < runtime.batch_size and _needs_no_padding(network, runtime, zoom, run):
             for image in first:
                 yield from run([image], 1)
         elif first:
             yield from _run_side_by_side(run, itertools.chain([first], batches), runtime)
 
 
+def _kernels(network: Backbone, runtime: Runtime) -> AbstractContextManager:
+    uses_onednn = runtime.device.type == "cpu" and torch.backends.mkldnn.is_available()
+    gains = uses_onednn and runtime.precision == torch.float32 and not network.is_transformer
+    return PackedConvolutions() if gains else nullcontext()
+
+
 def _run_side_by_side(
-    run: Callable, batches: Iterable[Batch], runtime: Runtime
+    run: Callable, batches: Iterable[list[Picture]], runtime: Runtime
 ) -> Iterator[tuple[int, Encoding]]:
     n_workers = torch.get_num_threads() if runtime.device.type == "cpu" else 2
     running: deque[Future] = deque()
@@ -80,18 +93,30 @@ def _run_side_by_side(
 
 
 def _run(
-    network: Backbone, runtime: Runtime, zoom: Zoom | None, batch: Batch, padded_size: int
+    network: Backbone,
+    runtime: Runtime,
+    zoom: Zoom | None,
+    kernels: AbstractContextManager,
+    batch: list[Picture],
+    padded_size: int,
 ) -> list[tuple[int, Encoding]]:
-    rows, images = zip(*batch, strict=True)
-    pixels = torch.stack(images).to(runtime.device)
-    pixels = torch.cat([pixels, pixels[:1].expand(padded_size - len(rows), -1, -1, -1)])
-    with torch.no_grad(), autocast(runtime.device, runtime.precision):
-        whole, cells, saliency = look(network, pixels, zoom)
+    def padded(values: Tensor) -> Tensor:
+        values = values.to(runtime.device)
+        return torch.cat([values, values[:1].expand(padded_size - len(batch), *values.shape[1:])])
+
+    rows, images, glances = zip(*batch, strict=True)
+    glance = None
+    if all(glances):
+        glance = Encoding(*(padded(torch.cat(parts)) for parts in zip(*glances, strict=True)))
+    with torch.no_grad(), autocast(runtime.device, runtime.precision), kernels:
+        whole, cells, saliency = look(network, padded(torch.stack(images)), zoom, glance)
     whole, cells, saliency = whole.float().cpu(), cells.to(runtime.precision).cpu(), saliency.cpu()
     return [(row, Encoding(whole[i], cells[i], saliency[i])) for i, row in enumerate(rows)]
 
 
-def _needs_no_padding(network: Backbone, runtime: Runtime, zoom: Zoom | None) -> bool:
+def _needs_no_padding(
+    network: Backbone, runtime: Runtime, zoom: Zoom | None, run: Callable
+) -> bool:
     """Test once whether a lone image, on every thread of a CPU, gives the bits of a full batch."""
     if runtime.device.type != "cpu":
         return False
@@ -101,9 +126,10 @@ def _needs_no_padding(network: Backbone, runtime: Runtime, zoom: Zoom | None) ->
     verdicts, key = _padding_verdicts[network], (runtime.cache_name, zoom, torch.get_num_threads())
     if key not in verdicts:
         side, generator = network.preprocessing.decoded_size, torch.Generator().manual_seed(0)
-        noise = [(0, torch.randint(256, (side, side, 3), generator=generator, dtype=torch.uint8))]
-        ((_, alone),) = _run(network, runtime, zoom, noise, 1)
+        pixels = torch.randint(256, (side, side, 3), generator=generator, dtype=torch.uint8)
+        noise = [Picture(0, pixels)]
+        ((_, alone),) = run(noise, 1)
         with single_threaded():
-            ((_, padded),) = _run(network, runtime, zoom, noise, runtime.batch_size)
+            ((_, padded),) = run(noise, runtime.batch_size)
         verdicts[key] = all(map(torch.equal, alone, padded, strict=False))
     return verdicts[key]

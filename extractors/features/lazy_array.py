@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from torch import Tensor
 
 from extractors.features.cache import open_store
-from extractors.features.inference import Runtime, encode
+from extractors.features.inference import Picture, Runtime, encode
 from extractors.features.looks import LookCache, zoom_crops
 from extractors.features.pixels import allocate, read_pixels
 from extractors.networks.backbone import Backbone, Encoding
@@ -52,6 +52,7 @@ class ImageFeatures(NDArrayOperatorsMixin):
         self._caches_features = True
         self._decoded: tuple[Tensor, np.ndarray] | None = None  # pixels, and our rows in them
         self._array: np.ndarray | None = None
+        self._saliency: dict[int, Tensor] = {}  # by row, kept from the last pass with a zoom
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -83,6 +84,8 @@ class ImageFeatures(NDArrayOperatorsMixin):
             for row, looks in found:
                 with single_threaded():  # one at a time, so that a hit and a miss are rounded alike
                     result[row] = encoder.pool(Encoding(*(part[None] for part in looks)), view)[0]
+                if encoder.zoom(view):
+                    self._saliency[row] = looks.saliency
         return result
 
     @standard_torch()
@@ -123,8 +126,9 @@ class ImageFeatures(NDArrayOperatorsMixin):
     @standard_torch()
     def saliency(self) -> Tensor:
         """Give how much each cell stands out: (n_images, n_looks, n_cells), the glance first."""
-        found = {row: looks.saliency for row, looks in self._looks("regions")}
-        return torch.stack([found[row] for row in range(len(self))])
+        if len(self._saliency) < len(self):
+            self._saliency = {row: looks.saliency for row, looks in self._looks("regions")}
+        return torch.stack([self._saliency[row] for row in range(len(self))])
 
     def with_backbone(self, backbone: Backbone) -> ImageFeatures:
         """The same images and layout through a fine-tuned backbone, which is never cached."""
@@ -173,7 +177,7 @@ class ImageFeatures(NDArrayOperatorsMixin):
         return np.asarray(self).astype(dtype, copy=copy)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_decoded": None}  # workers get paths, not pixels
+        return {**vars(self), "_decoded": None, "_saliency": {}}  # workers get paths, not pixels
 
     def __repr__(self) -> str:
         name = self.encoder.backbone.architecture or type(self.encoder.backbone.network).__name__
@@ -182,14 +186,15 @@ class ImageFeatures(NDArrayOperatorsMixin):
 
     def _changed(self, **attributes: Any) -> ImageFeatures:
         other = copy.copy(self)
-        vars(other).update(vars(self), **attributes)
+        vars(other).update(vars(self), _saliency={}, **attributes)
         return other
 
     def _looks(self, view: View) -> Generator[tuple[int, Encoding]]:
         """Yield each row's looks: the cached ones, and then the others as they are computed."""
         backbone, runtime, zoom = self.encoder.backbone, self.runtime, self.encoder.zoom(view)
         network = f"{backbone.cache_name[:32]}-{runtime.cache_name}"
-        cache = LookCache(runtime.cache if self._caches_features else None, network, zoom)
+        place = runtime.cache if self._caches_features else None
+        cache, glances = LookCache(place, network, zoom), LookCache(place, network, None)
         digests, missing = self._digests(), []
         for row, content in enumerate(digests):
             if (looks := cache.get(content, self.encoder.needs_cells(view))) is None:
@@ -198,8 +203,12 @@ class ImageFeatures(NDArrayOperatorsMixin):
                 yield row, looks
         if not missing:
             return
+        pictures = (
+            Picture(row, pixels, glances.get(digests[row], with_maps=True) if zoom else None)
+            for row, pixels in self._read(missing, digests)
+        )
         with (
-            closing(encode(backbone, self._read(missing, digests), runtime, zoom)) as encodings,
+            closing(encode(backbone, pictures, runtime, zoom)) as encodings,
             progress_bar(runtime.verbose, len(missing), "Features", "image") as bar,
         ):
             for row, looks in encodings:

@@ -13,9 +13,11 @@ from extractors.networks.backbone import Backbone, Encoding
 from extractors.networks.regions import Zoom
 
 
-def look(backbone: Backbone, pixels: Tensor, zoom: Zoom | None) -> Encoding:
+def look(
+    backbone: Backbone, pixels: Tensor, zoom: Zoom | None, glance: Encoding | None = None
+) -> Encoding:
     """Encode whole decoded pictures. Each part has an axis of looks, after that of the images."""
-    looks = [backbone(backbone.crop_centre(pixels))]
+    looks = [glance or backbone(backbone.crop_centre(pixels))]
     if zoom:
         crops = zoom_crops(backbone, looks[0].saliency, zoom)
         size = backbone.preprocessing.image_size

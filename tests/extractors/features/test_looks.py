@@ -5,9 +5,11 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 from torch.nn import functional as F
 
+from crckit import clear_cache
 from crckit.training.checkpoint import keeping_checkpoints
 from extractors.features.augment import resample, within
 from extractors.networks import attention
+from extractors.networks.backbone import Backbone
 from extractors.networks.regions import Zoom
 from tests import tiny
 
@@ -148,3 +150,34 @@ def test_a_checkpoint_is_resumed_only_under_the_same_augmentation(photos, tmp_pa
 
     with keeping_checkpoints():
         assert [fit(1), fit(1), fit(2)] == [1, 1, 2]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The size of each batch that goes through a backbone, from an empty cache."""
+    sizes, forward = [], Backbone.forward
+    monkeypatch.setattr(Backbone, "forward", lambda *it: sizes.append(len(it[1])) or forward(*it))
+    clear_cache()
+    return sizes
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_regions_take_up_the_glance_of_the_whole_vectors(photos, passes, precision):
+    images = photos[0][:8]
+    expected = tiny.regions(cache=None, precision=precision).transform(images).view("regions")
+    features = tiny.regions(precision=precision).transform(images)
+    features[:6].view("whole")
+    passes.clear()
+
+    assert torch.equal(features.view("regions"), expected)
+    assert sum(passes) == 4 + 2 * 4  # the second batch lacks some glances
+
+
+def test_the_zoom_crops_need_no_second_pass_without_a_cache(photos, passes):
+    features = tiny.regions(cache=None).transform(photos[0][:4])
+    expected = features.zoom_crops()
+    features = features[::-1]
+    features.view("regions")
+    passes.clear()
+
+    assert torch.equal(features.zoom_crops(), expected.flip(0)) and not passes
