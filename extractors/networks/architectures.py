@@ -100,9 +100,9 @@ def unsafe_arguments(arguments: dict[str, Any]) -> list[str]:
 
 
 def _reserved() -> set[str]:
-    """The arguments that steer timm's loading, rather than shape a network."""
+    """The arguments that steer timm's loading or kernels, rather than shape a network."""
     factories = (inspect.signature(it) for it in (timm.create_model, build_model_with_cfg))
-    return {"device", "dtype", "features_only", "num_classes", "pruned"}.union(
+    return {"attn_backend", "device", "dtype", "features_only", "num_classes", "pruned"}.union(
         *(factory.parameters for factory in factories)
     )
 

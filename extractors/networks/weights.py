@@ -3,6 +3,8 @@
 import copy
 import functools
 import itertools
+import re
+from collections.abc import Callable
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from extractors.networks.architectures import (
     Architecture,
@@ -63,13 +66,30 @@ def restore_backbone(state: dict[str, Any]) -> Backbone:
     family = Architecture(name.partition(".")[0], arguments)  # timm may retire a tag
     origin = Architecture(name, arguments, state["hub_name"])
     try:
-        _check_shapes(family, size, weights)
-        network = family.build(size)
+        with _Unfilled():
+            _check_shapes(family, size, weights)
+            network = family.build(size)
         network.load_state_dict(weights)
         reading = state["reading"]
         return Backbone(network, preprocessing, origin, Reading(**reading) if reading else "plain")
     except Exception as error:  # timm checks few of its arguments
         raise ValueError(f"its backbone is no {family.name!r}: {gist(error)}") from error
+
+
+class _Unfilled(TorchFunctionMode):
+    """Skips the random start of parameters that are about to be loaded: most of a build's time."""
+
+    FILLS = re.compile(r"(\w*(uniform|normal)|erfinv|mul|add|clamp)_")
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        is_spare = isinstance(target, nn.Parameter) or getattr(target, "is_meta", False)
+        if is_spare and self.FILLS.fullmatch(getattr(func, "__name__", "")):
+            return target
+        return func(*args, **kwargs)
 
 
 def _check_shapes(architecture: Architecture, image_size: int, weights: dict[str, Tensor]) -> None:
