@@ -1,6 +1,6 @@
-"""What people would write without crckit: timm's transforms and loader, and skorch."""
+"""What people would write without crckit: timm's loader, faster runtimes, and skorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import joblib
@@ -11,8 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
+lazy import openvino
+
+type Pass = Callable[[Any], Tensor]  # from JPEG files to vectors
 
 BATCH_SIZE = 32
+CPU_BATCH_SIZE, GPU_BATCH_SIZE = 4, 64  # of a frozen pass; a CPU's caches favour small ones
 # Any other way of starting a worker would make it import torch again.
 WORKERS: dict[str, Any] = {"num_workers": joblib.cpu_count(), "multiprocessing_context": "fork"}
 
@@ -40,15 +44,48 @@ class Photos(Dataset):
         return self.transform(Image.open(self.paths[row]).convert("RGB")), self.targets[row]
 
 
-def timm_features(name: str, paths: Any, device: str, tuned: bool) -> Tensor:
-    """A ``tuned`` loop gets crckit's precision and memory layout."""
-    layout = torch.channels_last if tuned else torch.contiguous_format
-    model = timm_model(name).eval().to(device, memory_format=layout)
-    loader = DataLoader(Photos(paths), BATCH_SIZE, **WORKERS)
-    with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=tuned):
-        return (
-            torch.cat([model(x.to(device, memory_format=layout)) for x, _ in loader]).float().cpu()
-        )
+def torch_runtime(name: str, device: str, dtype: torch.dtype, compiled: bool = False) -> Pass:
+    """timm with its weights cast once, channels last and, if ``compiled``, frozen into the code."""
+    model = timm_model(name).eval().to(device, dtype, memory_format=torch.channels_last)
+    if compiled:
+        torch.compiler.reset()
+        model.compile(dynamic=False, options={"freezing": True})
+
+    @torch.no_grad()
+    def run(paths: Any) -> Tensor:
+        batches = (x.to(device, dtype, memory_format=torch.channels_last) for x in loader(paths))
+        return torch.cat([model(batch) for batch in batches]).float().cpu()
+
+    def loader(paths: Any) -> Iterator[Tensor]:
+        return _batches(paths, CPU_BATCH_SIZE if device == "cpu" else GPU_BATCH_SIZE)
+
+    return run
+
+
+def openvino_runtime(name: str, dtype: torch.dtype) -> Pass:
+    """The same network, tuned for throughput, with a request in flight on each of its streams."""
+    example = torch.zeros(1, 3, 224, 224)
+    program = torch.export.export(timm_model(name).eval(), (example,))
+    model = openvino.convert_model(program, input=[example.shape])
+    precision = "bf16" if dtype == torch.bfloat16 else "f32"
+    settings = {"PERFORMANCE_HINT": "THROUGHPUT", "INFERENCE_PRECISION_HINT": precision}
+    settings["INFERENCE_NUM_THREADS"] = str(torch.get_num_threads())
+    queue = openvino.AsyncInferQueue(openvino.compile_model(model, "CPU", settings))
+
+    def run(paths: Any) -> Tensor:
+        vectors = {}
+        queue.set_callback(lambda request, row: vectors.update({row: request.results[0]}))
+        images = (image for batch in _batches(paths, CPU_BATCH_SIZE) for image in batch.split(1))
+        for row, image in enumerate(images):
+            queue.start_async(image.numpy(), row)
+        queue.wait_all()
+        return torch.from_numpy(np.concatenate([vectors[row] for row in sorted(vectors)]))
+
+    return run
+
+
+def _batches(paths: Any, size: int) -> Iterator[Tensor]:
+    return (images for images, _ in DataLoader(Photos(paths), size, **WORKERS))
 
 
 def timm_classifier(

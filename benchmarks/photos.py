@@ -1,16 +1,19 @@
 """Extraction, fine-tuning and sweeps, from JPEG files to results with set-up included."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
+from torch.utils.flop_counter import FlopCounterMode
 
 import crckit
 from benchmarks import peers
-from benchmarks.timing import Run, report, timed
+from benchmarks.timing import Run, matrix_rate, report, timed
 from crckit.base.labels import pick_evenly
 from extractors.reading.decoding import preview
 from extractors.runtime.devices import resolve_device, resolve_precision
@@ -19,6 +22,8 @@ from extractors.transformers import DEFAULT_BACKBONE
 XCEPTION, RESNET = "legacy_xception", "resnet18.a1_in1k"
 LARGE = XCEPTION, DEFAULT_BACKBONE
 EPOCHS, CALLS = 4, 20
+FIRST_PHOTOS = peers.GPU_BATCH_SIZE  # these pay for compiling and warming up
+N_PHOTOS = 11 * FIRST_PHOTOS
 
 
 def sample(folder: Path, n_classes: int, per_class: int) -> tuple[np.ndarray, np.ndarray]:
@@ -39,14 +44,50 @@ def timm_baselines(device: str) -> dict[str, bool]:
     return {"timm": False} | ({"timm, bfloat16, channels last": True} if is_reduced else {})
 
 
-def features(data: Path, device: str, names: tuple[str, ...] = LARGE) -> None:
-    images, _ = sample(data / "train", *(20, 16) if device == "cpu" else (37, 20))
+def _runtimes(name: str, device: str) -> dict[str, Callable[[], peers.Pass]]:
+    dtype = resolve_precision("auto", resolve_device(device))
+    eager = partial(peers.torch_runtime, name, device, dtype)
+    runtimes = {"timm": eager, "torch.compile": partial(eager, compiled=True)}
+    if device == "cpu":
+        runtimes["OpenVINO"] = partial(peers.openvino_runtime, name, dtype)
+    return {f"{title}, {dtype}".replace(", torch.", ", "): it for title, it in runtimes.items()}
+
+
+def _frozen_pass(name: str, device: str) -> peers.Pass:
+    fitted = extractor(name, device).fit()
+    return lambda paths: fitted.transform(paths).view("whole")
+
+
+def _whole_and_steady(set_up: Callable[[], peers.Pass], images: np.ndarray) -> tuple[Run, float]:
+    """Time a pass with its set-up, and give the images a second after the first few."""
+    ready = timed(set_up)
+    first, rest = (timed(partial(ready.result, part)) for part in np.split(images, [FIRST_PHOTOS]))
+    whole = Run(ready.seconds + first.seconds + rest.seconds, None)
+    return whole, (len(images) - FIRST_PHOTOS) / rest.seconds
+
+
+def _operations(name: str) -> int:
+    """Count the floating-point operations in one image's products and convolutions."""
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        peers.timm_model(name.partition(".")[0]).eval()(torch.empty(1, 3, 224, 224))
+    return counter.get_total_flops()
+
+
+def features(
+    data: Path, device: str, names: tuple[str, ...] = (*LARGE, RESNET), n_photos: int = N_PHOTOS
+) -> None:
+    """Time one frozen pass in each runtime."""
+    n_photos = FIRST_PHOTOS * max(2, n_photos // FIRST_PHOTOS)  # so that no batch is short
+    images = crckit.load_images(data / "train")[0][:n_photos]
+    if len(images) < n_photos:
+        raise ValueError(f"{data / 'train'} has {len(images)} photos, fewer than {n_photos}.")
     for name in names:
-        ours = timed(lambda name=name: np.asarray(extractor(name, device).transform(images)), 3)  # type: ignore[misc]
-        for baseline, tuned in timm_baselines(device).items():
-            theirs = timed(partial(peers.timm_features, name, images, device, tuned), 3)
-            rate = f"{len(images) / ours.seconds:.0f} images/s"
-            report(f"Features, {name}", baseline, theirs, ours, rate)
+        limit = matrix_rate(device) / _operations(name)
+        ours, our_rate = _whole_and_steady(partial(_frozen_pass, name, device), images)
+        for baseline, set_up in _runtimes(name, device).items():
+            theirs, rate = _whole_and_steady(set_up, images)
+            check = f"steady {rate:.3g} and {our_rate:.3g} images/s; float32 limit {limit:.3g}"
+            report(f"Features of {n_photos} photos, {name}", baseline, theirs, ours, check)
 
 
 def latency(data: Path, device: str, names: tuple[str, ...] = LARGE) -> None:

@@ -1,12 +1,13 @@
 """Time crckit beside its alternatives, and print Markdown tables.
 
-OPENBLAS_THREAD_TIMEOUT=4 python -m benchmarks.speed DATA [PART ...]
+OPENBLAS_THREAD_TIMEOUT=4 python -m benchmarks.speed DATA [PART ...] [--photos N]
 
 DATA holds train/ and test/, each with 37 or more class folders of at least 20 JPEG files. The
 variable stops NumPy's and SciPy's idle threads from slowing the baselines.
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
@@ -30,12 +31,14 @@ PARTS: dict[str, Callable[[Path, str], None]] = {
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-def main(data: Path, parts: list[str]) -> None:
+@click.option("--photos", "n_photos", default=photos.N_PHOTOS, help="For the features part.")
+def main(data: Path, parts: list[str], n_photos: int) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads\n")
     print(HEADER)
+    work = PARTS | {"features": partial(photos.features, n_photos=n_photos)}
     for name in parts or PARTS:
-        PARTS[name](data, device)
+        work[name](data, device)
 
 
 if __name__ == "__main__":
