@@ -73,13 +73,13 @@ def openvino_runtime(name: str, dtype: torch.dtype) -> Pass:
     queue = openvino.AsyncInferQueue(openvino.compile_model(model, "CPU", settings))
 
     def run(paths: Any) -> Tensor:
-        vectors = {}
-        queue.set_callback(lambda request, row: vectors.update({row: request.results[0]}))
+        vectors: dict[int, list[np.ndarray]] = {}
+        queue.set_callback(lambda request, row: vectors.update({row: [*request.results.values()]}))
         images = (image for batch in _batches(paths, CPU_BATCH_SIZE) for image in batch.split(1))
         for row, image in enumerate(images):
             queue.start_async(image.numpy(), row)
         queue.wait_all()
-        return torch.from_numpy(np.concatenate([vectors[row] for row in sorted(vectors)]))
+        return torch.from_numpy(np.concatenate([vectors[row][0] for row in sorted(vectors)]))
 
     return run
 
