@@ -19,8 +19,13 @@ def parse_arguments(description: str, backbone: str) -> argparse.Namespace:
     parser.add_argument("data", help=f"a folder of classes, or one of {', '.join(BENCHMARKS)}")
     parser.add_argument("--backbone", default=backbone, help="a timm name (%(default)s)")
     parser.add_argument("--fine-tune", action="store_true", help="as the paper does; slow on a CPU")
+    parser.add_argument("--image-size", type=int, default=224, help="in pixels (%(default)s)")
+    parser.add_argument("--folds", type=int, default=5, help="of cross-validation (%(default)s)")
+    parser.add_argument("--seeds", type=int, default=2, help="repeats of it (%(default)s)")
     parser.add_argument("--root", type=Path, default=Path("data"), help="for downloads")
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
+    if parser.parse_args().quick:
+        parser.set_defaults(folds=2, seeds=1)
     return parser.parse_args()
 
 

@@ -1,28 +1,36 @@
-"""The graph paper's ablations and ours, each a GridSearchCV, with the cost of every candidate."""
+"""The graph paper's ablations, and then the way from its architecture to crckit's defaults."""
 
 from typing import Any
 
-import pandas as pd
 import torch
 from data import QUICK_BACKBONE, load, parse_arguments
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import ParameterGrid
 from sklearn.pipeline import Pipeline
+from tables import Experiment, show
 from torch.utils.flop_counter import FlopCounterMode
 
 from crckit import HierGAT, HierGATClassifier, RegionFeatures
 
-ABLATIONS: dict[str, dict[str, list[Any]]] = {
-    "Clusters": {"head__n_clusters": [2, 4, 8, 16, 24, 32, 40, 48]},
+# GridSearchCV takes these grids too, but keeps no photo's prediction to pair.
+PAPERS_TABLES: dict[str, dict[str, list[Any]]] = {
+    "Clusters": {"head__n_clusters": [2, 8, 24, 48]},
     "Regions": {"extractor__regions": [32, 43, 52, 62, 74]},
     "Heads and width": {"head__n_heads": [2, 3, 4], "head__head_dim": [256, 512]},
     "Layers": {"extractor__n_layers": [1, 2, 3, 4, 5]},
     "Aggregation": {"head__aggregation": ["concat", "mean"]},
     "The graph": {"head__attention": [True, False], "head__n_clusters": [8, 1]},
-    "Looks": {"extractor__zoom": [True, False], "extractor__pooling": ["salient", "mean"]},
-    "Conditioning and noise": {"head__conditioning": [True, False], "head__noise": [0.04, 0]},
-    "Skip and average": {"head__skip": [True, False], "head__average": [True, False]},
-    "Members": {"head__probe": [True, False], "head__collaborative_share": [0.5, 0]},
+}
+# Each of crckit's departures, as the paper has it and as it is by default.
+DEPARTURES: dict[str, tuple[Any, Any]] = {
+    "head__average": (False, "auto"),
+    "head__conditioning": (False, "auto"),
+    "head__skip": (False, "auto"),
+    "head__noise": (0, "auto"),
+    "head__probe": (False, "auto"),
+    "head__collaborative_share": (0, "auto"),
+    "extractor__pooling": ("mean", "auto"),
+    "extractor__zoom": (False, "auto"),
 }
 
 
@@ -33,39 +41,40 @@ def cost(model: Pipeline, image: Any, n_classes: int) -> dict[str, float]:
     sizes = features.view_shape("regions")[1], features.layer_sizes, n_classes
     network = HierGAT(*sizes, **{name: getattr(head, name) for name in names})
     pixels = features.encoder.backbone.crop_centre(features.pixels()[0])
-    n_looks = 2 if features.encoder.zoom("regions") else 1
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        network.requires_grad_(False)(
-            features.encoder(pixels.expand(n_looks, -1, -1, -1), "regions")[:1]
-        )
+        network.requires_grad_(False)(features.encoder(pixels, "regions"))
     n_values = sum(p.numel() for part in (features.encoder, network) for p in part.parameters())
-    return {"parameters": n_values, "GFLOPs": counter.get_total_flops() / 1e9}
+    return {"million parameters": n_values / 1e6, "GFLOPs": counter.get_total_flops() / 1e9}
 
 
 def main() -> None:
     arguments = parse_arguments(__doc__, "legacy_xception")
     images, labels = load(arguments.data, arguments.root)
-    extractor = RegionFeatures(arguments.backbone)
+    experiment = Experiment(images, labels, arguments)
+    extractor = RegionFeatures(arguments.backbone, image_size=arguments.image_size)
     head = HierGATClassifier(fine_tune=arguments.fine_tune)
     if arguments.quick:
         extractor.set_params(**QUICK_BACKBONE)
         head.set_params(max_epochs=1, head_dim=8)
     model = Pipeline([("extractor", extractor), ("head", head)])
-    n_folds = 2 if arguments.quick else 5
 
-    for title, grid in list(ABLATIONS.items())[:: 4 if arguments.quick else 1]:
-        grid = {name: values[:2] if arguments.quick else values for name, values in grid.items()}
-        search = GridSearchCV(model, grid, cv=n_folds, refit=False).fit(images, labels)
-        results = search.cv_results_
-        candidates = [clone(model).set_params(**changes) for changes in results["params"]]
-        table = pd.DataFrame(results["params"]).assign(
-            accuracy=results["mean_test_score"],
-            std=results["std_test_score"],
-            # Frozen features come from the cache, so without --fine-tune this is the head alone.
-            ms_per_image=1000 * results["mean_score_time"] * n_folds / len(labels),
-        )
-        costs = pd.DataFrame(cost(each, images[0], len(set(labels))) for each in candidates)
-        print(f"\n{title}\n{table.join(costs).round(3).to_string(index=False)}")
+    ladder = {"the paper's": model.set_params(**{k: v[0] for k, v in DEPARTURES.items()})}
+    for name, (_, ours) in DEPARTURES.items():
+        model = ladder[f"+ {name.partition('__')[2]}"] = clone(model).set_params(**{name: ours})
+
+    alone = ladder["+ noise"]  # the members that follow would hide what the graph does
+    for title, grid in list(PAPERS_TABLES.items())[:: 4 if arguments.quick else 1]:
+        rows = []
+        for changes in ParameterGrid(grid):
+            model = clone(alone).set_params(**changes)
+            costs = cost(model, images[0], len(set(labels)))
+            rows.append(changes | experiment.row(model, alone) | costs)
+        show(f"{title}: the graph alone, against its default shape", rows)
+
+    models = list(ladder.values())
+    steps = zip(ladder, models, [models[0], *models], strict=False)
+    rows = [{"model": name} | experiment.row(model, before) for name, model, before in steps]
+    show("Departures: each row against the one above", rows)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
+import argparse
 import runpy
 import sys
 import tomllib
 from pathlib import Path
 from pkgutil import resolve_name
 
+import numpy as np
 import pytest
+import scipy.stats
+from sklearn.dummy import DummyClassifier
 from sklearn.pipeline import make_pipeline
 
 from tests import tiny
@@ -15,8 +19,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
-        ("graph_ablations.py", ["Aggregation", "GFLOPs"]),
-        ("metric_table.py", ["DMLProCRCClassifier"]),
+        ("graph_ablations.py", ["Aggregation", "GFLOPs", "+ zoom"]),
+        ("metric_table.py", ["DML-ProCRC", "error"]),
     ],
 )
 def test_an_example_prints_its_tables(photo_folder, monkeypatch, capsys, script, expected):
@@ -27,6 +31,19 @@ def test_an_example_prints_its_tables(photo_folder, monkeypatch, capsys, script,
 
     output = capsys.readouterr().out
     assert all(word in output for word in expected) and "NaN" not in output
+
+
+def test_a_table_pairs_its_candidates_photo_by_photo(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    labels = np.array(["a"] * 6 + ["b"] * 4)
+    arguments = argparse.Namespace(folds=2, seeds=2)
+    experiment = resolve_name("tables:Experiment")(np.zeros((10, 1)), labels, arguments)
+    a, b = (make_pipeline(DummyClassifier(strategy="constant", constant=k)) for k in (0, 1))
+
+    row = experiment.row(a, b)
+
+    assert (row["accuracy"], row["gain"]) == pytest.approx((60, 20))
+    assert row["error"] == pytest.approx(scipy.stats.sem([100] * 6 + [-100] * 4))
 
 
 def test_the_plug_ins_entry_points_fine_tune(photos, monkeypatch):
