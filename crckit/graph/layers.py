@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from extractors.runtime.repeatable import own_generator
+
 NEGATIVE_SLOPE = 0.2
 
 
@@ -46,7 +48,10 @@ class GraphAttention(nn.Module):
         halves = F.linear(projected, torch.block_diag(*self.score.mT)).to(self.score.dtype)
         own, other = halves.unflatten(2, (-1, 2)).permute(3, 0, 2, 1)  # (n, n_heads, n_nodes)
         scores = F.leaky_relu(own[..., :, None] + other[..., None, :], NEGATIVE_SLOPE)
-        attention = F.dropout(scores.softmax(-1), self.dropout, self.training)
+        attention = scores.softmax(-1)
+        if self.training:
+            draws = torch.rand_like(attention, generator=own_generator.get())
+            attention = attention * (draws >= self.dropout) / (1 - self.dropout)
         own_places = torch.eye(projected.shape[1], device=projected.device)
         return attention + own_places if skip else attention
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from crckit.graph.conditioner import Conditioner
 from crckit.graph.layers import GatedReadout, GraphAttention
 from crckit.training.probe import Probe
+from extractors.runtime.repeatable import own_generator
 
 _INPUT_LENGTH = 7.0  # it sets the first layer's pace, and much longer inputs overfit
 _LEAST_SPREAD = 1e-6
@@ -143,7 +144,8 @@ class HierGAT(nn.Module):
         if self.training and parts.noise:
             length = _INPUT_LENGTH if parts.conditioning else inputs.detach().norm(dim=2).mean()
             # One draw for all of an image's regions, or pooling would undo it.
-            inputs = inputs + torch.randn_like(inputs[:, :1]) * (parts.noise * length)
+            draws = torch.randn_like(inputs[:, :1], generator=own_generator.get())
+            inputs = inputs + draws * (parts.noise * length)
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)
         attended = [attend(layer, parts.skip, parts.attention) for attend, layer in layers]
         nodes = F.elu(torch.cat(attended, dim=1))

@@ -33,6 +33,7 @@ class GraphObjective(Objective):
 
     module: HierGAT
     frozen_summaries: Tensor
+    shardable = True
 
     def __init__(
         self,

@@ -17,11 +17,11 @@ from crckit.training.checkpoint import Checkpoint
 from crckit.training.objective import Objective
 from crckit.training.optimizer import ScheduledOptimizer, parameter_groups
 from crckit.training.recipe import Recipe
-from crckit.training.step import Step, count_shards, trainable
+from crckit.training.step import Shards, Step
 from extractors.features.pixels import to_device_if_it_fits
 from extractors.networks.encoder import Encoder, View
 from extractors.runtime.memory import explain_out_of_memory
-from extractors.runtime.repeatable import reseed, workers
+from extractors.runtime.repeatable import reseed
 from extractors.runtime.replay import Replay
 
 _STEPS_BETWEEN_CHECKS = 20  # reading the loss makes the host wait for the device
@@ -83,15 +83,15 @@ class Loop:
         n_steps = count_steps(len(training), recipe.batch_size)
         batch_size = math.ceil(len(training) / n_steps)
         modules = nn.ModuleList(filter(None, [self.objective, self.encoder]))
-        n_shards = count_shards(trainable(self.encoder or nn.Module()), batch_size, device)
+        shards = Shards.of(self.encoder, self.objective, batch_size, device)
         remedy = f"Lower the head's batch_size (now {recipe.batch_size}) or trainable_stages."
-        with explain_out_of_memory(remedy), workers(min(n_shards, torch.get_num_threads())) as pool:
+        with explain_out_of_memory(remedy), shards.workers() as pool:
             modules.to(device)
             training = training.near(device)
             groups = parameter_groups(self.objective, self.encoder, recipe)
             is_replayed = device.type == "cuda" and self.objective.replayable
             is_replayed &= not callable(recipe.augment)
-            optimizer = ScheduledOptimizer(groups, recipe, device, is_replayed)
+            optimizer = ScheduledOptimizer(groups, recipe, device, self.precision, is_replayed)
             loss = torch.zeros((), device=device)
             step = Step(
                 self.objective,
@@ -100,7 +100,7 @@ class Loop:
                 optimizer,
                 self.precision,
                 pool,
-                n_shards,
+                shards,
                 loss,
             )
             call = partial(Replay(device), step) if is_replayed else step

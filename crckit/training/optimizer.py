@@ -13,6 +13,7 @@ from extractors.networks.encoder import Encoder
 
 WARM_UP_SHARE = 0.1
 SGD_MOMENTUM = 0.9
+_FIRST_LOSS_SCALE = 1024.0  # torch's 65,536 would cost a short fit its first steps
 # Under backbone_lr_scale="auto", a stage's share of the learning rate over its weights' RMS.
 CONVOLUTIONAL_PACE = 2.0
 TRANSFORMER_PACE = 0.2
@@ -51,7 +52,12 @@ class ScheduledOptimizer:
     """Learning rates live in one tensor on the device, where a replayed CUDA graph sees them."""
 
     def __init__(
-        self, groups: Groups, recipe: Recipe, device: torch.device, is_replayed: bool
+        self,
+        groups: Groups,
+        recipe: Recipe,
+        device: torch.device,
+        precision: torch.dtype,
+        is_replayed: bool,
     ) -> None:
         self.recipe = recipe
         self.parameters = [parameter for parameters, _ in groups for parameter in parameters]
@@ -68,9 +74,18 @@ class ScheduledOptimizer:
         self._rates = torch.zeros_like(self._shares)
         if recipe.optimizer == "sgd":
             self._optimizer: Any = torch.optim.SGD(options, momentum=SGD_MOMENTUM, fused=True)
+            for parameter in self.parameters:  # a skipped first step would leave these unset
+                self._optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         else:
             self._optimizer = torch.optim.AdamW(options, fused=True, capturable=is_replayed)
+        is_half = precision == torch.float16
+        self._scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=is_half)
+        self._one = torch.ones((), device=device)
         self._link_rates()
+
+    def loss_scale(self) -> Tensor:
+        """The factor that :meth:`step` expects on gradients. Small ones vanish in float16."""
+        return self._scaler.scale(self._one)
 
     def set_progress(self, step: int, n_steps: int) -> float:
         """Set the learning rates for ``step``, and give the head's."""
@@ -88,15 +103,18 @@ class ScheduledOptimizer:
             if gradient.stride() != parameter.stride():
                 gradient = torch.empty_like(parameter).copy_(gradient)
             parameter.grad = gradient
-        self._optimizer.step()
+        self._scaler.step(self._optimizer)  # skipped if a scaled gradient overflowed
+        self._scaler.update()
         self._optimizer.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._optimizer.state_dict()
+        return self._optimizer.state_dict() | {"scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take the moments alone: the settings belong to this device, not to the saving one."""
-        self._optimizer.load_state_dict(self.state_dict() | {"state": state["state"]})
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["state"]})
+        if state.get("scaler"):
+            self._scaler.load_state_dict(state["scaler"])
         self._link_rates()
 
     def _link_rates(self) -> None:

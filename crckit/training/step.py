@@ -1,8 +1,12 @@
 """One optimisation step: augment, encode, score, differentiate and update."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import joblib
 import torch
@@ -14,22 +18,40 @@ from extractors.features.augment import central_crops, random_crops, resample, t
 from extractors.features.looks import look
 from extractors.networks.encoder import Encoder, View
 from extractors.runtime.devices import autocast
+from extractors.runtime.repeatable import own_generator, workers
 
-_MIN_SHARD_IMAGES = 4
 _MIN_SHARD_PARAMETERS = 10**6  # below this, threads cost more than they save
 _MAX_GRADIENT_BYTES = 2**31  # every shard holds a gradient of its own
+_HEAD_SHARD_ROWS = 8  # on fewer, a head's threads mostly wait for the interpreter
 
 
-def count_shards(parameters: list[nn.Parameter], batch_size: int, device: torch.device) -> int:
-    """How many pieces of a batch go through the backbone side by side.
+class Shards(NamedTuple):
+    """How many pieces of a batch go side by side through the backbone, and through the head.
 
-    It follows the machine, not the threads on offer, so that ``n_jobs`` cannot change a sum.
+    They follow the machine, not the threads on offer, so that ``n_jobs`` cannot change a sum.
     """
-    n_values = sum(parameter.numel() for parameter in parameters)
-    if device.type != "cpu" or n_values < _MIN_SHARD_PARAMETERS:
-        return 1
-    limits = batch_size // _MIN_SHARD_IMAGES, _MAX_GRADIENT_BYTES // (4 * n_values)
-    return max(1, min(joblib.cpu_count(), *limits))
+
+    backbone: int
+    head: int
+
+    @classmethod
+    def of(
+        cls, encoder: Encoder | None, objective: Objective, batch_size: int, device: torch.device
+    ) -> Shards:
+        def count(module: nn.Module | None, most: int) -> int:
+            n_values = sum(p.numel() for p in trainable(module)) if module else 0
+            if device.type != "cpu" or n_values < _MIN_SHARD_PARAMETERS:
+                return 1
+            return max(1, min(joblib.cpu_count(), most, _MAX_GRADIENT_BYTES // (4 * n_values)))
+
+        head = objective if objective.shardable else None
+        return cls(count(encoder, batch_size), count(head, batch_size // _HEAD_SHARD_ROWS))
+
+    def workers(self) -> AbstractContextManager[Executor]:
+        """Give a worker for each shard. A backbone's shards share out any threads left over."""
+        n_threads = torch.get_num_threads()
+        n_workers = min(max(self), n_threads)
+        return workers(n_workers, n_threads // n_workers if self.backbone > 1 else 1)
 
 
 @dataclass
@@ -42,14 +64,15 @@ class Step:
     optimizer: ScheduledOptimizer
     precision: torch.dtype
     pool: Executor
-    n_shards: int
+    shards: Shards
     total_loss: Tensor  # added to in place, so that no step waits for the device
 
     def __post_init__(self) -> None:
         self._head_parameters = trainable(self.objective)
         self._backbone_parameters = trainable(self.encoder) if self.encoder else []
         # Threads would take turns at the generator in no fixed order.
-        self._map: Callable = map if self.n_shards > 1 and self._draws() else self.pool.map
+        takes_turns = self.shards.backbone > 1 and self._draws()
+        self._map: Callable = map if takes_turns else self.pool.map
 
     def set_training(self, mode: bool) -> None:
         for module in filter(None, [self.objective, self.encoder]):
@@ -66,16 +89,16 @@ class Step:
     def __call__(self, *batch: Tensor) -> None:
         rows, inputs, targets, weights, *zooms = (part.to(self.total_loss.device) for part in batch)
         shards = self._encode(inputs, *zooms) if self.encoder else []
-        features = torch.cat(shards).detach().requires_grad_() if shards else inputs.float()
-        with autocast(inputs.device, self.precision):
-            loss = (self.objective(features, targets, rows) * weights).mean()
-        sources: list[Tensor] = [*self._head_parameters, *([features] if shards else [])]
-        gradients = dict(zip(sources, _differentiate(loss, sources, None), strict=True))
+        features = torch.cat(shards).detach() if shards else inputs.float()
+        loss, gradients, upstream = self._score(features, targets, rows, weights / len(rows))
         if shards:
-            gradients |= self._backbone_gradients(shards, gradients[features])
+            pieces = torch.cat(upstream).chunk(self.shards.backbone)
+            sources = itertools.repeat(self._backbone_parameters)
+            found = list(self.pool.map(_differentiate, shards, sources, pieces))
+            gradients |= self._summed(self._backbone_parameters, found)
         self.optimizer.step(gradients)
-        self.total_loss += loss.detach()
-        self.objective.after_step(features.detach(), rows)
+        self.total_loss += loss
+        self.objective.after_step(features, rows)
 
     def logits(self, inputs: Tensor) -> Tensor:
         """Classify a batch as it is, without training on it."""
@@ -87,7 +110,8 @@ class Step:
                 looks = look(encoder.backbone, pixels, encoder.zoom(self.view))
                 return encoder.pool(looks, self.view)
 
-        features = torch.cat([*self._map(run, inputs.chunk(self.n_shards))]) if encoder else inputs
+        pieces = inputs.chunk(self.shards.backbone)
+        features = torch.cat([*self._map(run, pieces)]) if encoder else inputs
         with torch.no_grad():
             return self.objective.logits(features.float())
 
@@ -103,7 +127,7 @@ class Step:
                 return encoder(cut, self.view)
 
         parts = [pixels] if crops is None else [pixels, crops]
-        return list(self._map(run, *(part.chunk(self.n_shards) for part in parts)))
+        return list(self._map(run, *(part.chunk(self.shards.backbone) for part in parts)))
 
     def _augmented(self, pixels: Tensor, zooms: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Give pictures and the crops to cut from them, or None if they are cut already.
@@ -127,19 +151,40 @@ class Step:
             return backbone.crop_centre(pixels), None
         return pixels, within(frames, central_crops(n_images, middle, device))
 
-    def _backbone_gradients(self, shards: list[Tensor], upstream: Tensor) -> dict[Tensor, Tensor]:
-        parameters: list[Tensor] = list(self._backbone_parameters)
-        total, *others = self.pool.map(
-            _differentiate, shards, [parameters] * len(shards), upstream.chunk(self.n_shards)
-        )
-        for other in others:
-            total = list(torch._foreach_add(total, other))
-        return dict(zip(parameters, total, strict=True))
+    def _score(self, *batch: Tensor) -> tuple[Tensor, dict[Tensor, Tensor], list[Tensor]]:
+        """Give the loss, the head's gradients, and in pieces those of a backbone's features."""
+        n_shards, n_own = self.shards.head, len(self._head_parameters)
+        scale = self.optimizer.loss_scale()
+
+        def run(seed: int | None, features: Tensor, *labels: Tensor) -> tuple[Tensor, list[Tensor]]:
+            targets, rows, weights = labels
+            features = features.detach().requires_grad_(self.encoder is not None)
+            sources = [*self._head_parameters, *([features] if self.encoder else [])]
+            token = own_generator.set(None if seed is None else torch.Generator().manual_seed(seed))
+            with torch.enable_grad(), autocast(features.device, self.precision):
+                loss = (self.objective(features, targets, rows) * weights).sum()
+            own_generator.reset(token)
+            return loss.detach(), _differentiate(loss, sources, scale.to(loss))
+
+        if n_shards == 1:
+            results = [run(None, *batch)]
+        else:
+            seeds = torch.randint(2**31 - 1, (n_shards,)).tolist()
+            results = list(self.pool.map(run, seeds, *(part.chunk(n_shards) for part in batch)))
+        losses, found = zip(*results, strict=True)
+        gradients = self._summed(self._head_parameters, [each[:n_own] for each in found])
+        return sum(losses), gradients, [piece for each in found for piece in each[n_own:]]
+
+    def _summed(self, parameters: list[Tensor], found: list[list[Tensor]]) -> dict[Tensor, Tensor]:
+        """Add up the shards' gradients, in their order."""
+        add = functools.partial(functools.reduce, torch.add)
+        totals = self.pool.map(add, zip(*found, strict=True)) if found[1:] else found[0]
+        return dict(zip(parameters, totals, strict=True))
 
 
-def trainable(module: nn.Module) -> list[nn.Parameter]:
+def trainable(module: nn.Module) -> list[Tensor]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
-def _differentiate(output: Tensor, sources: list[Tensor], upstream: Tensor | None) -> list[Tensor]:
+def _differentiate(output: Tensor, sources: list[Tensor], upstream: Tensor) -> list[Tensor]:
     return list(torch.autograd.grad(output, sources, upstream, materialize_grads=True))

@@ -4,12 +4,15 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 _CPU = torch.device("cpu")
 _generator_lock = threading.RLock()  # torch's global generator is shared between threads
+# What a shard of a batch draws from, since threads would take turns at the global one in no order.
+own_generator: ContextVar[torch.Generator | None] = ContextVar("own_generator", default=None)
 
 
 def reseed(seed: int, device: torch.device = _CPU) -> None:
@@ -56,13 +59,15 @@ def single_threaded() -> Iterator[None]:
 
 
 @contextmanager
-def workers(n_workers: int) -> Iterator[Executor]:
-    """Run whole pieces of work side by side, each :func:`single_threaded`."""
+def workers(n_workers: int, n_threads: int = 1) -> Iterator[Executor]:
+    """Run whole pieces of work side by side, each on ``n_threads``. The caller keeps one."""
     with single_threaded():
-        if n_workers <= 1:
+        if n_workers * n_threads <= 1:
             yield _Inline()
             return
-        pool = ThreadPoolExecutor(n_workers, initializer=torch.set_num_threads, initargs=(1,))
+        pool = ThreadPoolExecutor(
+            n_workers, initializer=torch.set_num_threads, initargs=(n_threads,)
+        )
         try:
             yield pool
         finally:

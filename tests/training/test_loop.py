@@ -7,7 +7,9 @@ import torch
 from sklearn.pipeline import make_pipeline
 
 import crckit
-from crckit.training.step import Step
+from crckit.training.objective import Objective
+from crckit.training.optimizer import ScheduledOptimizer
+from crckit.training.step import Shards, Step
 from tests import tiny
 from tests.collaborative.formulas import classes
 
@@ -121,6 +123,61 @@ def test_running_out_of_gpu_memory_says_what_to_change(photos, monkeypatch):
     fail_at_step(monkeypatch, 1, torch.OutOfMemoryError())
     with pytest.raises(torch.OutOfMemoryError, match=r"batch_size \(now 8\)"):
         fitted(photos)
+
+
+def graph_head_on(monkeypatch, n_cores, n_threads, **parameters):
+    monkeypatch.setattr("joblib.cpu_count", lambda: n_cores)
+    monkeypatch.setattr("crckit.training.step._MIN_SHARD_PARAMETERS", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: n_threads)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    return tiny.head("hiergat", batch_size=30, collaborative_share=0, **parameters)
+
+
+def test_a_head_shared_between_cores_is_the_same_on_any_number_of_threads(monkeypatch):
+    X, y = classes([20, 20, 20], 24)
+    one, three = (
+        graph_head_on(monkeypatch, 3, n, fine_tune=False, layer_sizes=[2, 1]).fit(X, y)
+        for n in (1, 3)
+    )
+
+    np.testing.assert_array_equal(one.predict_proba(X), three.predict_proba(X))
+
+
+def test_shards_add_up_to_the_gradient_of_the_whole_batch(photos, monkeypatch):
+    def weights(n_cores):
+        options = {"noise": 0, "attention_dropout": 0, "optimizer": "sgd", "learning_rate": 0.1}
+        head = graph_head_on(monkeypatch, n_cores, 2, **options)
+        make_pipeline(tiny.regions(), head).fit(*photos)
+        return [part.state_dict() for part in (head.module_, head.backbone_)]
+
+    torch.testing.assert_close(weights(4), weights(1), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("n_cores", [2, 8, 16, 64, 192])
+def test_tuning_uses_a_machine_of_any_size(monkeypatch, n_cores):
+    monkeypatch.setattr("joblib.cpu_count", lambda: n_cores)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: n_cores)
+    monkeypatch.setattr("crckit.training.step.workers", lambda n_workers, each: n_workers * each)
+    network, head = torch.nn.Linear(1024, 1024), Objective(torch.nn.Linear(2, 2))
+
+    assert Shards.of(network, head, 32, torch.device("cpu")).workers() == n_cores
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_float16_skips_a_step_that_overflows_and_unscales_the_others(optimizer):
+    def trained(precision, gradients):
+        weights = torch.nn.Parameter(torch.ones(2, 2))
+        recipe = tiny.head("linear", optimizer=optimizer, schedule="constant", learning_rate=0.1)
+        scheduled = ScheduledOptimizer([([weights], 1.0)], recipe, weights.device, precision, False)
+        scheduled.set_progress(0, 1)
+        for value in gradients:
+            scheduled.step({weights: torch.full((2, 2), value) * scheduled.loss_scale()})
+        return weights, float(scheduled.loss_scale())
+
+    weights, scale = trained(torch.float16, [np.inf, 0.5, -2.0])
+
+    torch.testing.assert_close(weights, trained(torch.float32, [0.5, -2.0])[0])
+    assert scale == 512
 
 
 def test_the_schedule_warms_up_and_decays():
