@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -64,6 +64,8 @@ def encode(
     with explain_out_of_memory(remedy):
         network = placed(backbone, runtime.device, runtime.precision)
         run = partial(_run, network, runtime, zoom, _kernels(network, runtime))
+        if runtime.precision == torch.float16:
+            run = partial(_run_within_range, run, backbone, runtime, zoom)
         first = next(batches, [])
         if 0 < len(first) < runtime.batch_size and _needs_no_padding(network, runtime, zoom, run):
             for image in first:
@@ -81,7 +83,8 @@ def _kernels(network: Backbone, runtime: Runtime) -> AbstractContextManager:
 def _run_side_by_side(
     run: Callable, batches: Iterable[list[Picture]], runtime: Runtime
 ) -> Iterator[tuple[int, Encoding]]:
-    n_workers = torch.get_num_threads() if runtime.device.type == "cpu" else 2
+    # torch's MPS backend is not safe on several threads.
+    n_workers = {"cpu": torch.get_num_threads(), "cuda": 2, "mps": 1}[runtime.device.type]
     running: deque[Future] = deque()
     with workers(n_workers) as pool:
         for batch in batches:
@@ -112,6 +115,23 @@ def _run(
         whole, cells, saliency = look(network, padded(torch.stack(images)), zoom, glance)
     whole, cells, saliency = whole.float().cpu(), cells.to(runtime.precision).cpu(), saliency.cpu()
     return [(row, Encoding(whole[i], cells[i], saliency[i])) for i, row in enumerate(rows)]
+
+
+def _run_within_range(
+    run: Callable,
+    backbone: Backbone,
+    runtime: Runtime,
+    zoom: Zoom | None,
+    batch: list[Picture],
+    padded_size: int,
+) -> list[tuple[int, Encoding]]:
+    """Run each picture that overflows float16 again, alone and in float32."""
+    found, exact = run(batch, padded_size), replace(runtime, precision=torch.float32)
+    for place, (row, pixels, _) in enumerate(batch):
+        if not all(part.isfinite().all() for part in found[place][1]):
+            network = placed(backbone, exact.device, exact.precision)
+            (found[place],) = _run(network, exact, zoom, nullcontext(), [Picture(row, pixels)], 1)
+    return found
 
 
 def _needs_no_padding(
