@@ -80,7 +80,9 @@ def main(
                 report(f"crc on {label}", crc, model.transform(test[0]), 0)
 
     if plain_epochs:
-        recipe = PlainRecipe(extractor.backbone, plain_epochs, paces[0], seeds[0])
+        recipe = PlainRecipe(
+            extractor.backbone, plain_epochs, paces[0], seeds[0], extractor.image_size
+        )
         if paces[1:]:
             fifth = StratifiedShuffleSplit(1, test_size=0.2, random_state=0)
             search = GridSearchCV(recipe, {"pace": paces}, cv=fifth, refit=False)

@@ -21,20 +21,22 @@ CPU_BATCH_SIZE, GPU_BATCH_SIZE = 4, 64  # of a frozen pass; a CPU's caches favou
 WORKERS: dict[str, Any] = {"num_workers": joblib.cpu_count(), "multiprocessing_context": "fork"}
 
 
-def timm_model(name: str, n_classes: int = 0, **options: Any) -> Any:
+def timm_model(name: str, n_classes: int = 0, size: int = 224, **options: Any) -> Any:
     """A name without a tag gets random weights."""
-    options |= {"img_size": 224} if name.startswith("vit") else {}
+    options |= {"img_size": size} if name.startswith("vit") else {}
     return timm.create_model(name, pretrained="." in name, num_classes=n_classes, **options)
 
 
 class Photos(Dataset):
     """Files through timm's own transform. skorch's search passes ``paths`` a fold at a time."""
 
-    def __init__(self, paths: Any, targets: Any = None, *, training: bool = False) -> None:
+    def __init__(
+        self, paths: Any, targets: Any = None, *, training: bool = False, size: int = 224
+    ) -> None:
         self.paths = paths
         self.targets = np.zeros(len(paths), dtype=int) if targets is None else targets
         self.transform = timm.data.create_transform(
-            224, is_training=training, scale=(0.6, 1), color_jitter=0, interpolation="bicubic"
+            size, is_training=training, scale=(0.6, 1), color_jitter=0, interpolation="bicubic"
         )
 
     def __len__(self) -> int:

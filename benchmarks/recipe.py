@@ -15,8 +15,10 @@ from benchmarks import peers
 from extractors.runtime.devices import resolve_device, resolve_precision
 
 
-def plain_model(name: str, n_classes: int) -> Any:
-    return peers.timm_model(name, n_classes, **{"drop_path_rate": 0.1} if "vit" in name else {})
+def plain_model(name: str, n_classes: int, size: int = 224) -> Any:
+    return peers.timm_model(
+        name, n_classes, size, **{"drop_path_rate": 0.1} if "vit" in name else {}
+    )
 
 
 def plain_optimizer(model: Any, is_transformer: bool, pace: float = 1) -> torch.optim.Optimizer:
@@ -35,13 +37,17 @@ def train(
     photos: tuple[Any, Any],
     epochs: int,
     reduced: bool = True,
+    size: int = 224,
 ) -> float:
     """Train a model where it is, and give the images a second of the second half.
 
     ``reduced`` is channels last, and bfloat16 where the hardware has it. One pass of the loader
     serves every epoch, so that it never stalls between them.
     """
-    dataset, device = peers.Photos(*photos, training=True), next(model.parameters()).device
+    dataset, device = (
+        peers.Photos(*photos, training=True, size=size),
+        next(model.parameters()).device,
+    )
     sampler = RandomSampler(dataset, num_samples=epochs * len(dataset))
     loader = DataLoader(
         dataset,
@@ -88,22 +94,24 @@ def _autocast(device: torch.device, reduced: bool) -> torch.autocast:
 class PlainRecipe(ClassifierMixin, BaseEstimator):
     """The recipe as an estimator of paths. ``pace`` multiplies its usual learning rate."""
 
-    def __init__(self, backbone: str, epochs: int, pace: float = 1, random_state: int = 0) -> None:
+    def __init__(
+        self, backbone: str, epochs: int, pace: float = 1, random_state: int = 0, size: int = 224
+    ) -> None:
         self.backbone, self.epochs, self.pace = backbone, epochs, pace
-        self.random_state = random_state
+        self.random_state, self.size = random_state, size
 
     def fit(self, paths: Any, labels: Any) -> PlainRecipe:
         torch.manual_seed(self.random_state)
         self.classes_, targets = np.unique(labels, return_inverse=True)
-        self.model_ = plain_model(self.backbone, len(self.classes_))
+        self.model_ = plain_model(self.backbone, len(self.classes_), self.size)
         self.model_.to(resolve_device("auto"), memory_format=torch.channels_last)
         optimizer = plain_optimizer(self.model_, "vit" in self.backbone, self.pace)
-        train(self.model_, optimizer, (paths, targets), self.epochs)
+        train(self.model_, optimizer, (paths, targets), self.epochs, size=self.size)
         return self
 
     def predict_proba(self, paths: Any) -> np.ndarray:
         model, device = self.model_.eval(), resolve_device("auto")
-        loader = DataLoader(peers.Photos(paths), peers.BATCH_SIZE, **peers.WORKERS)
+        loader = DataLoader(peers.Photos(paths, size=self.size), peers.BATCH_SIZE, **peers.WORKERS)
         with torch.inference_mode(), _autocast(device, True):
             logits = torch.cat([model(images.to(device)) for images, _ in loader])
         return logits.double().softmax(1).cpu().numpy()

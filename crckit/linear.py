@@ -28,5 +28,7 @@ class LinearHeadClassifier(TrainableHead):
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> Probe:
         return Probe(shape[0], n_classes)
 
-    def initialize(self, module: Probe, features: Tensor, targets: Tensor, weights: Tensor) -> None:
-        module.fit(features, targets, weights)
+    def initialize(
+        self, module: Probe, features: Tensor, targets: Tensor, weights: Tensor
+    ) -> float:
+        return module.fit(features, targets, weights).odds

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.utils.validation import _check_sample_weight, column_or_1d
+lazy import pandas as pd
 
 from crckit.base.checks import check_number
 

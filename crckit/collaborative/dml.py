@@ -167,7 +167,7 @@ class MetricLearningHead(WhitenedHead):
 
     def initialize(
         self, module: FeatureBank, features: Tensor, targets: Tensor, weights: Tensor
-    ) -> None:
+    ) -> float | None:
         labels = targets.cpu().numpy()
         # These hold the class weights too, and average one; the penalty is for the user's scale.
         weights = weights * (1 if self.row_weights_ is None else self.row_weights_.mean())
@@ -180,8 +180,12 @@ class MetricLearningHead(WhitenedHead):
             n_tests=0,
             verbose=False,
         )
-        (frozen,) = fit_coders(features, labels, plan, features.device).coders
-        module.fill(features, targets, weights, frozen)
+        frozen = fit_coders(features, labels, plan, features.device)
+        module.fill(features, targets, weights, *frozen.coders)
+        if not (n_trials := len(frozen.trials)):
+            return None
+        n_right = n_trials * frozen.trials.accuracy(*frozen.scores)
+        return (n_right + 1) / (n_trials - n_right + 1)
 
     def objective(self, module: FeatureBank) -> BankObjective:
         learn = partial(self._learn_metric, most=min(self.max_iter, _TUNING_ITERATIONS))

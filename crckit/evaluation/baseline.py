@@ -12,7 +12,7 @@ from crckit.base.head import Head
 from crckit.base.inputs import Features
 from crckit.base.labels import many_classes_allowed
 from crckit.base.state import restore_module
-from crckit.training.probe import DEFAULT_STRENGTH, STRENGTHS, Probe, _logits, _solve
+from crckit.training.probe import DEFAULT_STRENGTH, STRENGTHS, Probe, probe_logits, solve_probe
 from extractors.features.lazy_array import ImageFeatures
 from extractors.runtime.devices import placed
 from extractors.runtime.parameters import documented
@@ -76,19 +76,19 @@ def _fit_by_folds(
     probe: Probe, vectors: Tensor, targets: Tensor, weights: Tensor, folds: list[Any]
 ) -> float:
     """Solve at the strength that is most accurate over (train, test) ``folds``; give it."""
-    rows, n_classes = probe._normalized(vectors), probe.linear.out_features
+    rows, n_classes = probe.normalized(vectors), probe.linear.out_features
     share = 0.5 if n_classes == 2 else 1  # scikit-learn gives two classes one vector
     start = rows.new_zeros(n_classes, rows.shape[1] + 1)
 
     def solve(some: Any, strength: float) -> Tensor:
-        return _solve(rows[some], targets[some], weights[some], share * strength, start, _STOP)
+        return solve_probe(rows[some], targets[some], weights[some], share * strength, start, _STOP)
 
     def accuracy(strength: float, train: np.ndarray, test: np.ndarray) -> float:
-        is_right = _logits(rows[test], solve(train, strength)).argmax(1) == targets[test]
+        is_right = probe_logits(rows[test], solve(train, strength)).argmax(1) == targets[test]
         return float(weights[test][is_right].double().sum() / weights[test].double().sum())
 
     # A tie goes to the larger, since a small one gives timid probabilities.
     candidates = STRENGTHS[::-1] if folds else (DEFAULT_STRENGTH,)
     best = max(candidates, key=lambda strength: sum(accuracy(strength, *fold) for fold in folds))
-    probe._keep(solve(slice(None), best))
+    probe.keep(solve(slice(None), best))
     return best

@@ -12,7 +12,7 @@ from crckit.base.head import LAYER_SIZES
 from crckit.collaborative.dml import MAX_KERNEL_ROWS
 from crckit.graph.collaborator import Collaborator
 from crckit.graph.network import ARCHITECTURES, HierGAT, Parts, Trace
-from crckit.graph.objective import GraphObjective, automatic_anchor, automatic_boldness
+from crckit.graph.objective import GraphObjective, automatic_anchor
 from crckit.training.head import TrainableHead
 from extractors.networks.encoder import View
 from extractors.runtime.devices import placed
@@ -47,8 +47,6 @@ class HierGATClassifier(TrainableHead):
     ----------
     anchor_ : float
         0 if the backbone was frozen.
-    boldness_ : float
-        From 1 to 3, the factor on a convolutional backbone's automatic rates.
     collaborative_share_ : float
 
     Examples
@@ -158,12 +156,12 @@ class HierGATClassifier(TrainableHead):
 
     def initialize(
         self, module: HierGAT, features: Tensor, targets: Tensor, weights: Tensor
-    ) -> None:
+    ) -> float:
         odds = module.initialize(features, targets, weights)
         automatic = automatic_anchor(odds, len(targets) / len(self.classes_))
         anchor = automatic if self.anchor == "auto" else float(self.anchor)
-        self.boldness_ = automatic_boldness(odds)
         self.anchor_ = anchor if self.fine_tuned_ else 0.0
+        return odds
 
     def summarise(self, features: Tensor) -> Tensor:
         """Give the mean of the regions, in which the last layer counts as much as the others."""
@@ -206,11 +204,11 @@ class HierGATClassifier(TrainableHead):
     def get_state(self) -> dict[str, Any]:
         state = super().get_state()
         member = self.collaborator_ and self.collaborator_.state()
-        return state | {"anchor": self.anchor_, "boldness": self.boldness_, "collaborator": member}
+        return state | {"anchor": self.anchor_, "collaborator": member}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self.anchor_, self.boldness_ = state["anchor"], state["boldness"]
+        self.anchor_ = state["anchor"]
         member = state["collaborator"]
         self.collaborator_ = member and Collaborator.restore(**member)
 
@@ -220,4 +218,4 @@ class HierGATClassifier(TrainableHead):
 
     def objective(self, module: HierGAT) -> GraphObjective:
         blend = None if self.fine_tuned_ else self._blended  # a tuned head's member comes last
-        return GraphObjective(module, self.label_smoothing, self.anchor_, self.boldness_, blend)
+        return GraphObjective(module, self.label_smoothing, self.anchor_, blend)

@@ -11,17 +11,11 @@ from crckit.training.objective import Objective
 
 _ANCHOR_PER_ODDS, _MOST_ANCHOR = 0.25, 4.0
 _FEW_PER_CLASS = 20
-_GOOD_ODDS, _MOST_BOLDNESS = 4.0, 3.0
 
 
 def automatic_anchor(odds: float, rows_per_class: float) -> float:
     """Trust frozen features by a probe's ``odds`` of being right, and less as the data grow."""
     return min(_ANCHOR_PER_ODDS * odds, _MOST_ANCHOR) * min(1, _FEW_PER_CLASS / rows_per_class)
-
-
-def automatic_boldness(odds: float) -> float:
-    """Move the backbone further the poorer its features are; ``odds`` of 0 mean untested."""
-    return min(max(_GOOD_ODDS / odds, 1), _MOST_BOLDNESS) if odds else 1.0
 
 
 class GraphObjective(Objective):
@@ -40,11 +34,10 @@ class GraphObjective(Objective):
         module: HierGAT,
         label_smoothing: float,
         anchor: float,
-        boldness: float,
         blend: Callable[[Tensor, Tensor], Tensor] | None,
     ) -> None:
         super().__init__(module, label_smoothing)
-        self.anchor, self.boldness, self.blend = anchor, boldness, blend
+        self.anchor, self.blend = anchor, blend
 
     def logits(self, features: Tensor) -> Tensor:
         logits = self.module(features)

@@ -87,7 +87,9 @@ def _head_state_1(state: dict[str, Any]) -> dict[str, Any]:
     if "metric" in state:
         state["metric_kind"] = "residual"
     if "anchor" in state:
-        state |= {"boldness": 1.0, "collaborator": None}
+        state["collaborator"] = None
+    if "history" in state:
+        state["boldness"] = 1.0
     if "voting" in state:
         state["vote_floor"] = 0.1 / len(state["coders"]) if state["voting"] == "hard" else 1e-300
     if "module" in state:

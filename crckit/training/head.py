@@ -17,6 +17,7 @@ from crckit.base.held_out import HeldOut
 from crckit.base.inputs import Features
 from crckit.base.labels import class_weights
 from crckit.base.state import fits, restore_module
+from crckit.training.boldness import Boldness
 from crckit.training.checkpoint import Checkpoint, content_of, keeping_checkpoints
 from crckit.training.loop import Examples, Loop, count_steps
 from crckit.training.objective import Objective
@@ -56,6 +57,8 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     fine_tuned_ : bool
     backbone_ : torch.nn.Module or None
         The tuned copy of the backbone.
+    boldness_ : float
+        From 1 to 20, the factor on a convolutional backbone's automatic learning rates.
     history_ : list of dict
         Each epoch's ``loss`` and ``learning_rate``; with ``X_val`` or early stopping,
         ``validation_loss`` and ``validation_accuracy`` too. The losses are weighted by class.
@@ -70,8 +73,14 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> nn.Module:
         """Make an untrained module from a batch of views, each of ``shape``, to logits."""
 
-    def initialize(self, module: Any, features: Tensor, targets: Tensor, weights: Tensor) -> None:
-        """Give ``module`` a good start from the frozen view of all the training rows."""
+    def initialize(
+        self, module: Any, features: Tensor, targets: Tensor, weights: Tensor
+    ) -> float | None:
+        """Give ``module`` a good start from the frozen view of all the training rows.
+
+        It may return the start's odds of being right on unseen rows, which set ``boldness_``.
+        """
+        return None
 
     def objective(self, module: Any) -> Objective:
         """What to minimise."""
@@ -137,7 +146,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             if not self._is_as_fitted():
                 name = type(self).__name__
                 raise ValueError(f"The {name}'s parameters have changed since fit. Fit it again.")
-        return state | {"history": self.history_}
+        return state | {"history": self.history_, "boldness": self.boldness_}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
@@ -145,6 +154,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
             self.module_ = restore_module(self._new_module, state["module"])
         self.backbone_: Backbone | None = state["backbone"] and restore_backbone(state["backbone"])
         self.fine_tuned_, self.history_ = self.backbone_ is not None, state["history"]
+        self.boldness_ = state["boldness"]
 
     def _is_as_fitted(self) -> bool:
         return fits(self._new_module, self.module_.state_dict())
@@ -165,7 +175,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         self, X: Any, y: Any, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
     ) -> None:
         device, (features, targets) = self._device_for(X), self._take_rows(X, y, sample_weight)
-        self.backbone_ = None
+        self.backbone_, self.boldness_ = None, 1.0
         self.validation_ = own = None if X_val is None else validation_set(self, X, X_val, y_val)
         self._learn(features, targets, device)
         del self.validation_
@@ -233,19 +243,23 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
 
         n_steps = self.max_epochs * count_steps(len(kept), self.batch_size)
         bar = progress_bar(self.verbose, n_steps, type(self).__name__, "step")
-        with bar, seeded(seed, device):
+        backbone_device = self._backbone_device(features) if encoder else device
+        with bar, seeded(seed, backbone_device):
             with single_threaded():
                 module = self._new_module()
                 frozen = frozen[torch.as_tensor(kept)] if len(held) else frozen
-                objective = self._start(module, frozen, training, device)
+                objective, odds = self._start(module, frozen, training, device)
             del frozen
             if spares:
                 objective.spare_backbone(torch.as_tensor(np.isin(kept, unseen), device=device))
-            precision = training_precision(features, device)
-            loop = Loop(self, objective, encoder, self.view, device, precision, seed, checkpoint)
+            if checkpoint:  # as with the held rows
+                odds = checkpoint.state.setdefault("odds", odds)
+            boldness = Boldness.of(self, encoder and encoder.backbone, odds, targets[kept])
+            hardware = backbone_device, training_precision(features, backbone_device)
+            loop = Loop(self, objective, encoder, self.view, boldness, *hardware, seed, checkpoint)
             loop.run(training, validation, bar)
 
-        self.history_ = loop.history
+        self.history_, self.boldness_ = loop.history, boldness.factor
         self.backbone_ = None if encoder is None else encoder.backbone
         if self.backbone_ is not None:
             self.backbone_.freeze()
@@ -273,15 +287,15 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
 
     def _start(
         self, module: Any, frozen: Tensor, rows: Examples, device: torch.device
-    ) -> Objective:
+    ) -> tuple[Objective, float | None]:
         if not self._initializes():
-            return self.objective(module)
+            return self.objective(module), None
         frozen = to_device_if_it_fits(frozen, device) if self.starts_on_device else frozen
         labels = (part.to(frozen.device) for part in (rows.targets, rows.weights))
-        self.initialize(module.to(frozen.device), frozen, *labels)
+        odds = self.initialize(module.to(frozen.device), frozen, *labels)
         objective = self.objective(module)
         objective.start_from(frozen)
-        return objective
+        return objective, odds
 
     def _initializes(self) -> bool:
         return type(self).initialize is not TrainableHead.initialize

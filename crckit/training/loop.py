@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,18 +13,22 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm.auto import tqdm
 
+from crckit.training.boldness import Boldness
 from crckit.training.checkpoint import Checkpoint
 from crckit.training.objective import Objective
 from crckit.training.optimizer import ScheduledOptimizer, parameter_groups
 from crckit.training.recipe import Recipe
+from crckit.training.statistics import LEAST_BATCH, measuring, rebasing
 from crckit.training.step import Shards, Step
 from extractors.features.pixels import to_device_if_it_fits
 from extractors.networks.encoder import Encoder, View
+from extractors.runtime.devices import solver_device
 from extractors.runtime.memory import explain_out_of_memory
 from extractors.runtime.repeatable import reseed
 from extractors.runtime.replay import Replay
 
 _STEPS_BETWEEN_CHECKS = 20  # reading the loss makes the host wait for the device
+_IMAGES_TO_MEASURE = 128
 
 
 @dataclass
@@ -58,6 +62,11 @@ class Examples:
         positions, *others = (part[rows] for part in self._by_row())
         return self.values.index_select(0, positions), *others
 
+    def sample(self, batch_size: int) -> Iterator[tuple[Tensor, ...]]:
+        """Give equal batches of random rows, enough to measure statistics on."""
+        rows = torch.randperm(len(self))[:_IMAGES_TO_MEASURE]
+        return map(self.take, rows.tensor_split(count_steps(len(rows), batch_size)))
+
     def _by_row(self) -> list[Tensor]:
         zooms = [] if self.zooms is None else [self.zooms]
         return [self.positions, self.targets, self.weights, *zooms]
@@ -71,7 +80,8 @@ class Loop:
     objective: Objective
     encoder: Encoder | None
     view: View
-    device: torch.device
+    boldness: Boldness
+    backbone_device: torch.device
     precision: torch.dtype
     seed: int
     checkpoint: Checkpoint | None = None
@@ -79,16 +89,20 @@ class Loop:
 
     def run(self, training: Examples, validation: Examples | None, bar: tqdm) -> None:
         """Train in place, and leave the modules on the CPU."""
-        recipe, device = self.recipe, self.device
+        recipe, device = self.recipe, solver_device(self.backbone_device)
         n_steps = count_steps(len(training), recipe.batch_size)
         batch_size = math.ceil(len(training) / n_steps)
         modules = nn.ModuleList(filter(None, [self.objective, self.encoder]))
-        shards = Shards.of(self.encoder, self.objective, batch_size, device)
+        least_images = LEAST_BATCH if self.boldness.norms else 1
+        shards = Shards.of(
+            self.encoder, self.objective, batch_size, least_images, self.backbone_device
+        )
         remedy = f"Lower the head's batch_size (now {recipe.batch_size}) or trainable_stages."
         with explain_out_of_memory(remedy), shards.workers() as pool:
-            modules.to(device)
+            self.objective.to(device)
+            modules[1:].to(self.backbone_device)
             training = training.near(device)
-            groups = parameter_groups(self.objective, self.encoder, recipe)
+            groups = parameter_groups(self.objective, self.encoder, recipe, self.boldness.factor)
             is_replayed = device.type == "cuda" and self.objective.replayable
             is_replayed &= not callable(recipe.augment)
             optimizer = ScheduledOptimizer(groups, recipe, device, self.precision, is_replayed)
@@ -101,13 +115,19 @@ class Loop:
                 self.precision,
                 pool,
                 shards,
+                self.boldness.norms,
                 loss,
             )
             call = partial(Replay(device), step) if is_replayed else step
+            if step.norms:
+                step.show(training.sample(batch_size), rebasing)
             best = self._resume(modules, optimizer)
             bar.update(len(self.history) * n_steps)
             while len(self.history) < recipe.max_epochs and not self._has_stalled():
                 record = self._epoch(step, call, training, (n_steps, batch_size), bar)
+                is_last = len(self.history) + 1 == recipe.max_epochs
+                if step.norms and (is_last or validation is not None):
+                    step.show(training.sample(batch_size), measuring)
                 if validation is not None:
                     record |= self._validate(step, validation, batch_size)
                 self.history.append(record)
@@ -123,7 +143,9 @@ class Loop:
         self, step: Step, call: Callable, training: Examples, shape: tuple[int, int], bar: tqdm
     ) -> dict[str, float]:
         epoch, n_steps = len(self.history), shape[0]
-        reseed(self.seed + 1 + epoch, self.device)  # a resumed fit then draws the same numbers
+        reseed(
+            self.seed + 1 + epoch, self.backbone_device
+        )  # a resumed fit then draws the same numbers
         # Batches have one size, which a CUDA graph needs: the last is filled from the first.
         order = torch.randperm(len(training)).repeat(2)[: math.prod(shape)].view(shape)
         step.set_training(True)
@@ -143,7 +165,7 @@ class Loop:
     def _validate(self, step: Step, validation: Examples, batch_size: int) -> dict[str, float]:
         step.set_training(False)
         batches = torch.arange(len(validation)).split(batch_size)
-        logits = torch.cat([step.logits(validation.take(b)[0].to(self.device)) for b in batches])
+        logits = torch.cat([step.logits(validation.take(b)[0]) for b in batches])
         logits, targets = logits.float().cpu(), validation.targets
         losses = F.cross_entropy(logits, targets, reduction="none") * validation.weights
         self._require_finite(losses.sum())

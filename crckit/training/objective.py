@@ -9,14 +9,12 @@ class Objective(nn.Module):
 
     On a GPU, ``forward`` and ``after_step`` are recorded once and replayed, so they should keep
     their shapes and read no values back to Python. Buffers change in place. An objective that
-    cannot sets ``replayable`` to False. ``boldness`` multiplies a convolutional backbone's
-    automatic learning rates. ``shardable`` lets a CPU's cores share a batch: ``forward`` must then
-    treat each row alone, change nothing, and draw only from ``own_generator``.
+    cannot sets ``replayable`` to False. ``shardable`` lets a CPU's cores share a batch:
+    ``forward`` must then treat each row alone, change nothing, and draw from ``own_generator``.
     """
 
     replayable = True
     shardable = False
-    boldness = 1.0
 
     def __init__(self, module: nn.Module, label_smoothing: float = 0.0) -> None:
         super().__init__()

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from crckit.training.objective import Objective
 from crckit.training.recipe import Recipe
 from extractors.networks.encoder import Encoder
 
@@ -22,20 +21,19 @@ FIRST_STAGE_SHARE = 0.25  # of the last stage's pace: early features are general
 type Groups = list[tuple[list[nn.Parameter], float]]
 
 
-def parameter_groups(head: Objective, encoder: Encoder | None, recipe: Recipe) -> Groups:
+def parameter_groups(
+    head: nn.Module, encoder: Encoder | None, recipe: Recipe, boldness: float
+) -> Groups:
     """Pair the trainable parameters with their shares of the recipe's learning rate."""
     groups: Groups = [(list(head.parameters()), 1.0)]
     if encoder is not None:
         stages = encoder.backbone.stages()
         decays = np.geomspace(1, FIRST_STAGE_SHARE, len(stages))[::-1].tolist()
-        pace = (
-            TRANSFORMER_PACE
-            if encoder.backbone.is_transformer
-            else CONVOLUTIONAL_PACE * head.boldness
-        )
+        pace = TRANSFORMER_PACE if encoder.backbone.is_transformer else CONVOLUTIONAL_PACE
         for stage, decay in zip(stages, decays, strict=True):
-            is_auto = recipe.backbone_lr_scale == "auto"
-            share = pace * decay * _typical_weight(stage) if is_auto else recipe.backbone_lr_scale
+            share = recipe.backbone_lr_scale
+            if share == "auto":
+                share = boldness * pace * decay * _typical_weight(stage)
             groups.append((stage, float(share)))
     return [([p for p in parameters if p.requires_grad], share) for parameters, share in groups]
 

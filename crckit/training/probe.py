@@ -15,7 +15,6 @@ from crckit.base.normalizer import Normalizer
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C
 DEFAULT_STRENGTH = 100.0  # when too few rows can be held out to choose one
 _START_STOP = {"max_iter": 100, "tolerance_change": 1e-6}
-_BASELINE_STOP = {"max_iter": 1000, "tolerance_grad": 1e-4}  # scikit-learn's, which regularises too
 _MIN_HELD_ROWS = 10
 _SHARPNESS_BOUNDS = (1.0, 2.0)
 _UNTESTED_ODDS = 4.0  # when no class has a second sample to hold out
@@ -55,47 +54,29 @@ class Probe(nn.Module):
         """
         seed = int(torch.randint(2**31 - 1, ()))
         kept, held = hold_out_with_copies(vectors.cpu(), targets.cpu().numpy(), 0.2, seed)
-        rows = self._normalized(reshaped(kept) if reshaped else vectors)
+        rows = self.normalized(reshaped(kept) if reshaped else vectors)
         solution = rows.new_zeros(self.linear.out_features, rows.shape[1] + 1)
         strength, least, result = DEFAULT_STRENGTH, np.inf, HeldOut(_UNTESTED_ODDS, 1.0)
         candidates = STRENGTHS if len(held) >= _MIN_HELD_ROWS else (DEFAULT_STRENGTH,)
         for candidate in candidates if len(held) else ():
-            trial = _solve(rows[kept], targets[kept], weights[kept], candidate, solution)
-            logits = _logits(rows[held], trial)
+            trial = solve_probe(rows[kept], targets[kept], weights[kept], candidate, solution)
+            logits = probe_logits(rows[held], trial)
             loss = float(_log_loss(logits, targets[held], weights[held]))
             if loss >= least:
                 break
             strength, least, solution = candidate, loss, trial
             result = _judge(logits, targets[held], weights[held])
         if reshaped:
-            rows = self._normalized(reshaped(np.arange(len(targets))))
-        self._keep(_solve(rows, targets, weights, strength, solution))
+            rows = self.normalized(reshaped(np.arange(len(targets))))
+        self.keep(solve_probe(rows, targets, weights, strength, solution))
         return result
 
-    @torch.no_grad()
-    def fit_by_folds(self, vectors: Tensor, targets: Tensor, folds: list[Any]) -> float:
-        """Solve at the strength that is most accurate over (train, test) ``folds``; give it."""
-        rows, weights = self._normalized(vectors), torch.ones_like(vectors[:, 0])
-        n_classes = self.linear.out_features
-        share = 0.5 if n_classes == 2 else 1  # scikit-learn gives two classes one vector
-        start = rows.new_zeros(n_classes, rows.shape[1] + 1)
-        accuracies = dict.fromkeys(STRENGTHS, 0.0)
-        for train, test in folds:
-            data = rows[train], targets[train], weights[train]
-            for strength in STRENGTHS:
-                solution = _solve(*data, share * strength, start, _BASELINE_STOP)
-                is_right = _logits(rows[test], solution).argmax(1) == targets[test]
-                accuracies[strength] += float(is_right.double().mean())
-        # A tie goes to the larger, since a small one gives timid probabilities.
-        best = max(STRENGTHS[::-1], key=accuracies.__getitem__) if folds else DEFAULT_STRENGTH
-        self._keep(_solve(rows, targets, weights, share * best, start, _BASELINE_STOP))
-        return best
-
-    def _keep(self, solution: Tensor) -> None:
+    def keep(self, solution: Tensor) -> None:
         self.linear.weight.copy_(solution[:, :-1])
         self.linear.bias.copy_(solution[:, -1])
 
-    def _normalized(self, vectors: Tensor) -> Tensor:
+    def normalized(self, vectors: Tensor) -> Tensor:
+        """Fit the normaliser to ``vectors``, and apply it."""
         self.normalizer.fit(vectors)
         return self.normalizer(vectors)
 
@@ -108,7 +89,7 @@ def _judge(logits: Tensor, targets: Tensor, weights: Tensor) -> HeldOut:
     return HeldOut(float(odds), float(sharpness))
 
 
-def _solve(
+def solve_probe(
     rows: Tensor,
     targets: Tensor,
     weights: Tensor,
@@ -128,7 +109,7 @@ def _solve(
     def cost() -> Tensor:
         optimizer.zero_grad()
         penalty = solution[:, :-1].square().sum() / (2 * strength * len(rows))
-        total = _log_loss(_logits(rows, solution), targets, weights) + penalty
+        total = _log_loss(probe_logits(rows, solution), targets, weights) + penalty
         total.backward()
         return total.detach()
 
@@ -140,5 +121,5 @@ def _log_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     return (F.cross_entropy(logits, targets, reduction="none") * weights).mean()
 
 
-def _logits(rows: Tensor, solution: Tensor) -> Tensor:
+def probe_logits(rows: Tensor, solution: Tensor) -> Tensor:
     return F.linear(rows, solution[:, :-1], solution[:, -1])

@@ -37,7 +37,14 @@ class Recipe:
     )
     backbone_lr_scale: float | str = parameter(
         'float or "auto"',
-        '"auto" sets it for each stage from the size of its weights, lower in a transformer.',
+        '"auto" sets it for each stage from the size of its weights: lower in a transformer, and '
+        "higher in a convolutional network whose frozen features are poor.",
+        default="auto",
+    )
+    batch_statistics: bool | str = parameter(
+        '"auto" or bool',
+        "Let batch normalisation follow the batches while it is tuned, and measure its statistics "
+        'again at the end. "auto" does so when the frozen features are poor and photos are enough.',
         default="auto",
     )
     weight_decay: float = parameter("float", "Biases and gains do not decay.", default=0.01)
@@ -86,7 +93,8 @@ class Recipe:
     )
 
     def check_recipe(self) -> None:
-        check_option("fine_tune", self.fine_tune, "auto", True, False)
+        for name in ("fine_tune", "batch_statistics"):
+            check_option(name, getattr(self, name), "auto", True, False)
         check_option("optimizer", self.optimizer, "adamw", "sgd")
         check_option("schedule", self.schedule, "cosine", "constant")
         if not callable(self.augment):

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from crckit.training.objective import Objective
 from crckit.training.optimizer import ScheduledOptimizer
+from crckit.training.statistics import follow_batches
 from extractors.features.augment import central_crops, random_crops, resample, transformed, within
 from extractors.features.looks import look
 from extractors.networks.encoder import Encoder, View
@@ -36,7 +37,12 @@ class Shards(NamedTuple):
 
     @classmethod
     def of(
-        cls, encoder: Encoder | None, objective: Objective, batch_size: int, device: torch.device
+        cls,
+        encoder: Encoder | None,
+        objective: Objective,
+        batch_size: int,
+        least_images: int,
+        device: torch.device,
     ) -> Shards:
         def count(module: nn.Module | None, most: int) -> int:
             n_values = sum(p.numel() for p in trainable(module)) if module else 0
@@ -45,13 +51,15 @@ class Shards(NamedTuple):
             return max(1, min(joblib.cpu_count(), most, _MAX_GRADIENT_BYTES // (4 * n_values)))
 
         head = objective if objective.shardable else None
-        return cls(count(encoder, batch_size), count(head, batch_size // _HEAD_SHARD_ROWS))
+        return cls(
+            count(encoder, batch_size // least_images), count(head, batch_size // _HEAD_SHARD_ROWS)
+        )
 
     def workers(self) -> AbstractContextManager[Executor]:
-        """Give a worker for each shard. A backbone's shards share out any threads left over."""
+        """Give a worker for each shard. A backbone's shards share out any cores left over."""
         n_threads = torch.get_num_threads()
-        n_workers = min(max(self), n_threads)
-        return workers(n_workers, n_threads // n_workers if self.backbone > 1 else 1)
+        each = min(joblib.cpu_count() // self.backbone, n_threads) if self.backbone > 1 else 1
+        return workers(min(max(self), n_threads // each), each)
 
 
 @dataclass
@@ -65,6 +73,7 @@ class Step:
     precision: torch.dtype
     pool: Executor
     shards: Shards
+    norms: list[nn.BatchNorm2d]  # those that follow the batches
     total_loss: Tensor  # added to in place, so that no step waits for the device
 
     def __post_init__(self) -> None:
@@ -77,6 +86,14 @@ class Step:
     def set_training(self, mode: bool) -> None:
         for module in filter(None, [self.objective, self.encoder]):
             module.train(mode)
+        follow_batches(self.norms, mode)
+
+    def show(self, batches: Iterable[tuple[Tensor, ...]], watch: Callable) -> None:
+        """Pass batches through the backbone, as prediction sees them, under ``watch(norms)``."""
+        self.set_training(False)
+        with torch.no_grad(), watch(self.norms):
+            for pixels, _, _, *zooms in batches:
+                self._features(*self._augmented(False, pixels, *zooms))
 
     def _draws(self) -> bool:
         """Whether the backbone draws random numbers in training, as dropout does."""
@@ -87,12 +104,15 @@ class Step:
         return not torch.equal(before, torch.get_rng_state())
 
     def __call__(self, *batch: Tensor) -> None:
-        rows, inputs, targets, weights, *zooms = (part.to(self.total_loss.device) for part in batch)
+        rows, inputs, targets, weights, *zooms = batch
         shards = self._encode(inputs, *zooms) if self.encoder else []
         features = torch.cat(shards).detach() if shards else inputs.float()
+        features, targets, rows, weights = (
+            part.to(self.total_loss.device) for part in (features, targets, rows, weights)
+        )
         loss, gradients, upstream = self._score(features, targets, rows, weights / len(rows))
         if shards:
-            pieces = torch.cat(upstream).chunk(self.shards.backbone)
+            pieces = torch.cat(upstream).to(shards[0].device).chunk(self.shards.backbone)
             sources = itertools.repeat(self._backbone_parameters)
             found = list(self.pool.map(_differentiate, shards, sources, pieces))
             gradients |= self._summed(self._backbone_parameters, found)
@@ -106,6 +126,7 @@ class Step:
 
         def run(pixels: Tensor) -> Tensor:
             assert encoder is not None
+            pixels = pixels.to(encoder.backbone.shift.device)
             with torch.no_grad(), autocast(pixels.device, self.precision):
                 looks = look(encoder.backbone, pixels, encoder.zoom(self.view))
                 return encoder.pool(looks, self.view)
@@ -113,40 +134,42 @@ class Step:
         pieces = inputs.chunk(self.shards.backbone)
         features = torch.cat([*self._map(run, pieces)]) if encoder else inputs
         with torch.no_grad():
-            return self.objective.logits(features.float())
+            return self.objective.logits(features.float().to(self.total_loss.device))
 
-    def _encode(self, pixels: Tensor, zooms: Tensor | None = None) -> list[Tensor]:
-        encoder = self.encoder
-        assert encoder is not None
-        pixels, crops = self._augmented(pixels, zooms)
-        size = encoder.backbone.preprocessing.image_size
-
-        def run(pixels: Tensor, crops: Tensor | None = None) -> Tensor:
-            cut = pixels if crops is None else resample(pixels, crops, size)
-            with torch.enable_grad(), autocast(pixels.device, self.precision):
-                return encoder(cut, self.view)
-
+    def _encode(self, *batch: Tensor) -> list[Tensor]:
+        pixels, crops = self._augmented(self.optimizer.recipe.augment, *batch)
         parts = [pixels] if crops is None else [pixels, crops]
+        run = torch.enable_grad()(self._features)
         return list(self._map(run, *(part.chunk(self.shards.backbone) for part in parts)))
 
-    def _augmented(self, pixels: Tensor, zooms: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def _features(self, pixels: Tensor, crops: Tensor | None = None) -> Tensor:
+        assert self.encoder is not None
+        size = self.encoder.backbone.preprocessing.image_size
+        cut = pixels if crops is None else resample(pixels, crops, size)
+        with autocast(pixels.device, self.precision):
+            return self.encoder(cut, self.view)
+
+    def _augmented(
+        self, augment: bool | Callable, pixels: Tensor, zooms: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """Give pictures and the crops to cut from them, or None if they are cut already.
 
         Each picture shows one of its two looks, at random, so that the second costs no time.
         """
         assert self.encoder is not None
-        recipe, backbone = self.optimizer.recipe, self.encoder.backbone
-        n_images, device, middle = len(pixels), pixels.device, backbone.preprocessing.crop_fraction
+        backbone, flip = self.encoder.backbone, self.optimizer.recipe.flip
+        device, middle = backbone.shift.device, backbone.preprocessing.crop_fraction
+        n_images, pixels = len(pixels), pixels.to(device)
         frames = central_crops(n_images, 1.0, device)
         if zooms is not None:  # with a margin, so that the zoom is the middle of its frame
             margins = central_crops(n_images, 1 / middle, device)
             is_close = torch.rand(n_images, 1, 1, device=device) < 0.5
-            frames = within(zooms, margins).where(is_close, frames)
-        if callable(recipe.augment):
+            frames = within(zooms.to(device), margins).where(is_close, frames)
+        if callable(augment):
             framed = resample(pixels, frames, pixels.shape[1])
-            return transformed(framed, recipe.augment, backbone.preprocessing), None
-        if recipe.augment:
-            return pixels, within(frames, random_crops(n_images, recipe.flip, device))
+            return transformed(framed, augment, backbone.preprocessing), None
+        if augment:
+            return pixels, within(frames, random_crops(n_images, flip, device))
         if zooms is None:
             return backbone.crop_centre(pixels), None
         return pixels, within(frames, central_crops(n_images, middle, device))

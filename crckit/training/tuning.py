@@ -6,10 +6,10 @@ import warnings
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from crckit.base.inputs import Features
 from crckit.training.recipe import Recipe
+from crckit.training.statistics import measuring, unmeasured_norms
 from extractors.features.lazy_array import ImageFeatures
 from extractors.runtime.devices import autocast, resolve_precision
 from extractors.runtime.repeatable import single_threaded
@@ -49,19 +49,17 @@ def training_precision(features: Features, device: torch.device) -> torch.dtype:
 def ready_for_training(features: ImageFeatures, seed: int) -> ImageFeatures:
     """Give ``features``, with batch statistics measured first if the network has never had any.
 
-    Batch normalisation keeps its statistics fixed during fine-tuning. Those of a new network are
-    placeholders, under which its signal fades away.
+    Those of a new network are placeholders, under which its signal fades away.
     """
-    if not any(map(_has_placeholder_statistics, features.encoder.modules())):
+    if not unmeasured_norms(features.encoder):
         return features
     backbone = copy.deepcopy(features.encoder.backbone)
     pixels, positions = features.pixels()
     order = torch.randperm(len(positions), generator=torch.Generator().manual_seed(seed))
     sample = backbone.crop_centre(pixels[positions[order[:_CALIBRATION_IMAGES]]])
-    for layer in filter(_has_placeholder_statistics, backbone.modules()):
-        layer.train().momentum = 1.0  # type: ignore[assignment]
-    cpu = sample.device
-    with torch.no_grad(), single_threaded(), autocast(cpu, training_precision(features, cpu)):
+    cpu, layers = sample.device, unmeasured_norms(backbone)
+    precision = training_precision(features, cpu)
+    with torch.no_grad(), single_threaded(), autocast(cpu, precision), measuring(layers):
         backbone(sample)
     backbone.freeze()
     return features.with_backbone(backbone)
@@ -74,10 +72,3 @@ def with_own_backbone(features: ImageFeatures, trainable_stages: int | None) -> 
         for parameter in stage:
             parameter.requires_grad_()
     return features.with_backbone(backbone)
-
-
-def _has_placeholder_statistics(layer: nn.Module) -> bool:
-    if not isinstance(layer, nn.BatchNorm2d):
-        return False
-    mean, variance = layer.running_mean, layer.running_var
-    return mean is not None and variance is not None and not (mean.any() or (variance - 1).any())

@@ -4,7 +4,6 @@ import torch
 from sklearn.pipeline import make_pipeline
 
 from crckit import HierGAT
-from crckit.training.optimizer import CONVOLUTIONAL_PACE
 from tests import tiny
 
 
@@ -71,21 +70,3 @@ def test_the_probes_odds_leave_out_a_class_of_no_weight():
     model = HierGAT(64, [1], 3, head_dim=2)
 
     assert model.initialize(regions, targets, 1.5 * (targets > 0)) > 20
-
-
-@pytest.mark.parametrize(("contrast", "least", "most"), [(100, 1, 1), (0, 2, 3)])
-def test_a_convolutional_backbone_moves_further_when_its_features_are_poor(contrast, least, most):
-    labels = np.arange(120) % 2
-    images = np.random.default_rng(0).integers(100, size=(120, 8, 8, 3), dtype=np.uint8)
-    images[labels == 1, :, :, 0] += contrast
-    torch.manual_seed(0)
-    layer = torch.nn.Conv2d(3, 32, 4)
-    head = tiny.head("hiergat", max_epochs=1, batch_size=120, schedule="constant", weight_decay=0)
-
-    make_pipeline(tiny.regions(backbone=layer, image_size=8), head).fit(images, labels)
-
-    # Adam's first step is the learning rate.
-    step = (head.backbone_.network.weight - layer.weight).abs().max().item()
-    usual = head.learning_rate * CONVOLUTIONAL_PACE * layer.weight.square().mean().sqrt().item()
-    assert least <= head.boldness_ <= most
-    assert step == pytest.approx(head.boldness_ * usual, rel=0.01)

@@ -160,7 +160,7 @@ def test_tuning_uses_a_machine_of_any_size(monkeypatch, n_cores):
     monkeypatch.setattr("crckit.training.step.workers", lambda n_workers, each: n_workers * each)
     network, head = torch.nn.Linear(1024, 1024), Objective(torch.nn.Linear(2, 2))
 
-    assert Shards.of(network, head, 32, torch.device("cpu")).workers() == n_cores
+    assert Shards.of(network, head, 32, 1, torch.device("cpu")).workers() == n_cores
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
