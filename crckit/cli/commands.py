@@ -18,7 +18,7 @@ from crckit.cli.fit import fit
 from crckit.cli.info import info
 from crckit.cli.output import note
 from crckit.cli.predict import predict
-from crckit.cli.quick_exit import quick_exit
+from crckit.cli.short_commands import quick_start_and_exit
 
 _MISTAKES = (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError)
 _NOT_MISTAKES = (BrokenPipeError, click.exceptions.Exit, click.Abort)
@@ -28,7 +28,7 @@ class OneLineErrors(click.Group):
     """Report a user's mistake as one line. ``CRCKIT_DEBUG=1`` shows the traceback."""
 
     def __call__(self, *arguments: Any, **settings: Any) -> Any:
-        with quick_exit():
+        with quick_start_and_exit():
             return super().__call__(*arguments, **settings)
 
     def invoke(self, context: click.Context) -> Any:

@@ -153,7 +153,7 @@ class Evaluation:
         others = self.is_right[~self.trained_on]
         return (
             f"{self.trained_on.sum():,} of these {len(self.labels):,} photos trained the model, so "
-            "the scores are too high. "
+            "the scores may be too high. "
         ) + (
             f"On the other {len(others):,}, its accuracy is {others.mean():.1%}."
             if len(others)

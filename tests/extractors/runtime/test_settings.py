@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -20,6 +21,11 @@ def changed(read, write, value):
         assert read() == value
     finally:
         write(before)
+
+
+def precision_of(operation, value):
+    read, write = (partial(access, operation, "fp32_precision") for access in (getattr, setattr))
+    return changed(read, write, value)
 
 
 SETTINGS = {
@@ -59,12 +65,26 @@ def test_compare_under_a_programs_own_settings(photos, setting):
 
 def test_tf32_that_was_asked_for_in_the_newer_way_is_off_too():
     matmul = torch.backends.cuda.matmul
-    read, write = (
-        partial(getattr, matmul, "fp32_precision"),
-        partial(setattr, matmul, "fp32_precision"),
-    )
-    with changed(read, write, "tf32"), standard_torch():
-        assert read() == "ieee"
+    with precision_of(matmul, "tf32"), standard_torch():
+        assert matmul.fp32_precision == "ieee"
+
+
+def test_export_can_read_the_older_setting_after_the_newer_turned_tf32_off():
+    cudnn = torch.backends.cudnn
+    with precision_of(cudnn.conv, "ieee"), precision_of(cudnn.rnn, "ieee"), standard_torch():
+        assert not cudnn.allow_tf32
+
+
+def test_settings_hold_until_the_last_of_overlapping_threads_leaves():
+    first, second = standard_torch(), standard_torch()
+    with SETTINGS["float64"](), ThreadPoolExecutor(1) as other:
+        first.__enter__()
+        other.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        inside = torch.get_default_dtype(), torch.backends.cudnn.allow_tf32
+        other.submit(second.__exit__, None, None, None).result()
+
+    assert inside == (torch.float32, False) and torch.backends.cudnn.allow_tf32
 
 
 def test_tf32_is_off_inside_and_as_it_was_afterwards():

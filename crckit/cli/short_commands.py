@@ -21,7 +21,7 @@ _UNUSED_MODULES = ("torch.nn.attention.flex_attention", "torch.nn.attention.varl
 
 
 @contextmanager
-def quick_exit() -> Iterator[None]:
+def quick_start_and_exit() -> Iterator[None]:
     """Load few modules and unload none, unless the command is running inside another program."""
     program, *arguments = sys.orig_argv[-len(sys.argv) :] or [""]
     is_ours = Path(program).stem == "crckit" and arguments == sys.argv[1:]
