@@ -26,7 +26,8 @@ N_CLASSES, EPOCHS = 37, 8
 
 def tests(data: Path) -> None:
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"]
-    subprocess.run(command, cwd=Path(__file__).parents[1], stdout=sys.stderr, check=True)
+    failed = subprocess.call(command, cwd=Path(__file__).parents[1], stdout=sys.stderr)
+    print(f"| The GPU tests | | | | | {'FAILED' if failed else 'passed'} |", flush=True)
 
 
 def _ours(name: str, training: Any, epochs: int) -> Any:

@@ -37,7 +37,7 @@ DEPARTURES: dict[str, tuple[Any, Any]] = {
 def cost(model: Pipeline, image: Any, n_classes: int) -> dict[str, float]:
     """Count the parameters, and the operations for one image (two for each multiply-add)."""
     features, head = model["extractor"].transform([image]), model["head"]
-    names = "n_heads", "head_dim", "n_clusters", "aggregation", "attention"
+    names = "n_heads", "head_dim", "n_clusters", "aggregation", "attention", "probe"
     sizes = features.view_shape("regions")[1], features.layer_sizes, n_classes
     network = HierGAT(*sizes, **{name: getattr(head, name) for name in names})
     pixels = features.encoder.backbone.crop_centre(features.pixels()[0])

@@ -8,6 +8,7 @@ import torch
 from sklearn.pipeline import make_pipeline
 
 import crckit
+from crckit.training.loop import Loop
 from tests import tiny
 from tests.collaborative.formulas import classes
 
@@ -66,6 +67,23 @@ def test_replayed_steps_train_as_the_cpus_do(photos, optimizer):
         return [record["loss"] for record in head.history_]
 
     np.testing.assert_allclose(losses("cuda"), losses("cpu"), rtol=0.2, atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_replayed_steps_follow_the_batches_and_resume(photos, tmp_path, monkeypatch, precision):
+    def fitted(**options):
+        head = tiny.head("hiergat", batch_statistics=True, max_epochs=3, **options)
+        return make_pipeline(tiny.regions(precision=precision), head).fit(*photos)
+
+    expected = fitted().predict_proba(photos[0])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Loop, "_has_stalled", lambda loop: not 1 / (2 - len(loop.history)))
+        fitted(checkpoint=tmp_path)
+
+    resumed = fitted(checkpoint=tmp_path)
+
+    assert resumed.score(*photos) > 0.9
+    np.testing.assert_allclose(resumed.predict_proba(photos[0]), expected, atol=0.1)
 
 
 def test_gpu_memory_stays_flat_over_many_fits(photos):

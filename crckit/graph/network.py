@@ -142,7 +142,9 @@ class HierGAT(nn.Module):
         parts, summary = self.parts, self.summarise(regions)
         inputs = self.conditioner(regions, self.input_length) if parts.conditioning else regions
         if self.training and parts.noise:
-            length = _INPUT_LENGTH if parts.conditioning else inputs.detach().norm(dim=2).mean()
+            length: Tensor | float = _INPUT_LENGTH
+            if not parts.conditioning:
+                length = inputs.detach().norm(dim=2, keepdim=True).mean(1, keepdim=True)
             # One draw for all of an image's regions, or pooling would undo it.
             draws = torch.randn_like(inputs[:, :1], generator=own_generator.get())
             inputs = inputs + draws * (parts.noise * length)

@@ -29,7 +29,7 @@ def describe(model: Any, with_state: bool = True) -> Any:
         return model
     if type(model) is Pipeline:
         steps = [(name, describe(step, with_state)) for name, step in model.steps]
-        return {"steps": steps, "parameters": _portable(model.get_params(deep=False))}
+        return {"steps": steps, "parameters": _portable(model.get_params(deep=False), True)}
     if (found := name_of(model)) is None:
         raise refusal(f"a {type(model).__name__}")
     group, name = found
@@ -41,7 +41,7 @@ def describe(model: Any, with_state: bool = True) -> Any:
     return {
         "group": group,
         "name": name,
-        "parameters": _portable(parameters),
+        "parameters": _portable(parameters, False),
         "state": state,
         "attributes": _undeclared(model, state) if is_plug_in else {},
         "output": getattr(model, "_sklearn_output_config", {}).get("transform"),
@@ -52,7 +52,7 @@ def rebuild(description: Any) -> Any:
     """Undo :func:`describe`. Only the registry decides what is imported."""
     if not isinstance(description, dict):
         return description
-    parameters = _portable(description["parameters"])
+    parameters = _portable(description["parameters"], "steps" in description)
     if "steps" in description:
         return Pipeline(
             [(name, rebuild(step)) for name, step in description["steps"]], **parameters
@@ -67,9 +67,9 @@ def rebuild(description: Any) -> Any:
     return estimator
 
 
-def _portable(parameters: dict[str, Any]) -> dict[str, Any]:
+def _portable(parameters: dict[str, Any], is_pipeline: bool) -> dict[str, Any]:
     """Leave out what belongs to a machine, so that a file neither shows nor chooses a folder."""
-    dropped = {"device", "checkpoint", "memory", "steps"}
+    dropped = {"steps", "memory"} if is_pipeline else {"device", "checkpoint"}
     if parameters.get("cache") not in (None, "memory"):
         dropped.add("cache")
     if callable(parameters.get("augment")):  # a file holds no code

@@ -28,7 +28,7 @@ from crckit.training.tuning import (
     will_fine_tune,
     with_own_backbone,
 )
-from crckit.training.validation import validation_set
+from crckit.training.validation import Validation, validation_set
 from extractors.features.lazy_array import ImageFeatures
 from extractors.features.pixels import to_device_if_it_fits
 from extractors.networks.backbone import Backbone
@@ -176,7 +176,8 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     ) -> None:
         device, (features, targets) = self._device_for(X), self._take_rows(X, y, sample_weight)
         self.backbone_, self.boldness_ = None, 1.0
-        self.validation_ = own = None if X_val is None else validation_set(self, X, X_val, y_val)
+        own = None if X_val is None else validation_set(self, X, X_val, y_val)
+        self.validation_: Validation | None = own
         self._learn(features, targets, device)
         del self.validation_
         if own and len(own.fresh):
@@ -254,7 +255,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
                 objective.spare_backbone(torch.as_tensor(np.isin(kept, unseen), device=device))
             if checkpoint:  # as with the held rows
                 odds = checkpoint.state.setdefault("odds", odds)
-            boldness = Boldness.of(self, encoder and encoder.backbone, odds, targets[kept])
+            boldness = Boldness.of(self, encoder.backbone if encoder else None, odds, targets[kept])
             hardware = backbone_device, training_precision(features, backbone_device)
             loop = Loop(self, objective, encoder, self.view, boldness, *hardware, seed, checkpoint)
             loop.run(training, validation, bar)

@@ -143,9 +143,8 @@ class Loop:
         self, step: Step, call: Callable, training: Examples, shape: tuple[int, int], bar: tqdm
     ) -> dict[str, float]:
         epoch, n_steps = len(self.history), shape[0]
-        reseed(
-            self.seed + 1 + epoch, self.backbone_device
-        )  # a resumed fit then draws the same numbers
+        # A resumed fit then draws the same numbers.
+        reseed(self.seed + 1 + epoch, self.backbone_device)
         # Batches have one size, which a CUDA graph needs: the last is filled from the first.
         order = torch.randperm(len(training)).repeat(2)[: math.prod(shape)].view(shape)
         step.set_training(True)

@@ -18,7 +18,7 @@ from crckit.training.statistics import follow_batches
 from extractors.features.augment import central_crops, random_crops, resample, transformed, within
 from extractors.features.looks import look
 from extractors.networks.encoder import Encoder, View
-from extractors.runtime.devices import autocast
+from extractors.runtime.devices import autocast, solver_device
 from extractors.runtime.repeatable import own_generator, workers
 
 _MIN_SHARD_PARAMETERS = 10**6  # below this, threads cost more than they save
@@ -29,7 +29,7 @@ _HEAD_SHARD_ROWS = 8  # on fewer, a head's threads mostly wait for the interpret
 class Shards(NamedTuple):
     """How many pieces of a batch go side by side through the backbone, and through the head.
 
-    They follow the machine, not the threads on offer, so that ``n_jobs`` cannot change a sum.
+    They follow the machine, not the threads on offer, so that ``n_jobs`` cannot regroup a sum.
     """
 
     backbone: int
@@ -44,15 +44,16 @@ class Shards(NamedTuple):
         least_images: int,
         device: torch.device,
     ) -> Shards:
-        def count(module: nn.Module | None, most: int) -> int:
+        def count(module: nn.Module | None, place: torch.device, most: int) -> int:
             n_values = sum(p.numel() for p in trainable(module)) if module else 0
-            if device.type != "cpu" or n_values < _MIN_SHARD_PARAMETERS:
+            if place.type != "cpu" or n_values < _MIN_SHARD_PARAMETERS:
                 return 1
             return max(1, min(joblib.cpu_count(), most, _MAX_GRADIENT_BYTES // (4 * n_values)))
 
         head = objective if objective.shardable else None
         return cls(
-            count(encoder, batch_size // least_images), count(head, batch_size // _HEAD_SHARD_ROWS)
+            count(encoder, device, batch_size // least_images),
+            count(head, solver_device(device), batch_size // _HEAD_SHARD_ROWS),
         )
 
     def workers(self) -> AbstractContextManager[Executor]:
@@ -79,9 +80,10 @@ class Step:
     def __post_init__(self) -> None:
         self._head_parameters = trainable(self.objective)
         self._backbone_parameters = trainable(self.encoder) if self.encoder else []
+        self._backwards: Callable = self.pool.map if self.shards.backbone > 1 else map
         # Threads would take turns at the generator in no fixed order.
         takes_turns = self.shards.backbone > 1 and self._draws()
-        self._map: Callable = map if takes_turns else self.pool.map
+        self._map: Callable = map if takes_turns else self._backwards
 
     def set_training(self, mode: bool) -> None:
         for module in filter(None, [self.objective, self.encoder]):
@@ -112,9 +114,9 @@ class Step:
         )
         loss, gradients, upstream = self._score(features, targets, rows, weights / len(rows))
         if shards:
-            pieces = torch.cat(upstream).to(shards[0].device).chunk(self.shards.backbone)
+            pieces = torch.cat(upstream).to(shards[0].device).tensor_split(len(shards))
             sources = itertools.repeat(self._backbone_parameters)
-            found = list(self.pool.map(_differentiate, shards, sources, pieces))
+            found = list(self._backwards(_differentiate, shards, sources, pieces))
             gradients |= self._summed(self._backbone_parameters, found)
         self.optimizer.step(gradients)
         self.total_loss += loss
@@ -140,7 +142,7 @@ class Step:
         pixels, crops = self._augmented(self.optimizer.recipe.augment, *batch)
         parts = [pixels] if crops is None else [pixels, crops]
         run = torch.enable_grad()(self._features)
-        return list(self._map(run, *(part.chunk(self.shards.backbone) for part in parts)))
+        return list(self._map(run, *(part.tensor_split(self.shards.backbone) for part in parts)))
 
     def _features(self, pixels: Tensor, crops: Tensor | None = None) -> Tensor:
         assert self.encoder is not None
@@ -193,10 +195,16 @@ class Step:
             results = [run(None, *batch)]
         else:
             seeds = torch.randint(2**31 - 1, (n_shards,)).tolist()
-            results = list(self.pool.map(run, seeds, *(part.chunk(n_shards) for part in batch)))
+            results = list(
+                self.pool.map(run, seeds, *(part.tensor_split(n_shards) for part in batch))
+            )
         losses, found = zip(*results, strict=True)
         gradients = self._summed(self._head_parameters, [each[:n_own] for each in found])
-        return sum(losses), gradients, [piece for each in found for piece in each[n_own:]]
+        return (
+            sum(losses[1:], losses[0]),
+            gradients,
+            [piece for each in found for piece in each[n_own:]],
+        )
 
     def _summed(self, parameters: list[Tensor], found: list[list[Tensor]]) -> dict[Tensor, Tensor]:
         """Add up the shards' gradients, in their order."""

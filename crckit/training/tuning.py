@@ -11,7 +11,7 @@ from crckit.base.inputs import Features
 from crckit.training.recipe import Recipe
 from crckit.training.statistics import measuring, unmeasured_norms
 from extractors.features.lazy_array import ImageFeatures
-from extractors.runtime.devices import autocast, resolve_precision
+from extractors.runtime.devices import autocast, resolve_precision, solver_device
 from extractors.runtime.repeatable import single_threaded
 
 _CALIBRATION_IMAGES = 32
@@ -41,6 +41,8 @@ def will_fine_tune(recipe: Recipe, features: Features) -> bool:
 def training_precision(features: Features, device: torch.device) -> torch.dtype:
     """The extractor's precision, where ``device`` has it. Plain arrays train in float32."""
     if not isinstance(features, ImageFeatures) or features.runtime.precision == torch.float32:
+        return torch.float32
+    if solver_device(device) != device:  # torch's loss scaling cannot span a GPU and the CPU
         return torch.float32
     same_device = features.runtime.device == device
     return features.runtime.precision if same_device else resolve_precision("auto", device)

@@ -17,8 +17,8 @@ import torch
 from crckit import Head, TrainableHead
 
 class NearestMean(Head):
-    def __init__(self):
-        self._spread = 1.0
+    def __init__(self, steps=1, memory=0):
+        self.steps, self.memory, self._spread = steps, memory, 1.0
 
     def learn(self, features, targets, device):
         rows = features.view("whole")
@@ -84,6 +84,13 @@ def test_a_plug_in_saves_and_loads_without_declaring_a_state(installed, photos, 
 
     assert type(loaded[-1]) is type(model[-1])
     np.testing.assert_allclose(*(m.predict_proba(photos[0]) for m in (loaded, model)), atol=1e-6)
+
+
+def test_a_plug_in_keeps_parameters_that_are_named_like_a_pipelines(installed):
+    head = tiny.head("nearest", steps=4, memory=2).fit(np.eye(2), [0, 1])
+    crckit.save(head, installed / "model")
+
+    assert crckit.load(installed / "model").get_params() == {"steps": 4, "memory": 2}
 
 
 @pytest.mark.parametrize("name", ["max-pool", "nearest", "probe"])

@@ -67,6 +67,30 @@ def test_turning_to_the_batches_statistics_keeps_what_the_backbone_computes():
     torch.testing.assert_close(after, frozen.view("whole"), atol=0.01, rtol=0)
 
 
+def test_a_layer_that_runs_twice_or_has_no_bias_keeps_its_statistics():
+    backbone = network()
+    backbone.extend([backbone[1], nn.BatchNorm2d(32, bias=False)])[-1].running_var.fill_(2)
+
+    after = tuned(pictures(64, 0), backbone=backbone, batch_statistics=True)[-1].backbone_.network
+
+    assert all((after[place].running_var == 2).all() for place in (1, -1))
+
+
+def test_no_piece_of_a_batch_is_too_small_for_statistics(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 9)
+    monkeypatch.setattr("crckit.training.step._MIN_SHARD_PARAMETERS", 1)
+    backbone, sizes = network(), set()
+    backbone[1].register_forward_pre_hook(
+        lambda layer, inputs: sizes.add(len(inputs[0])) if layer.training else None
+    )
+
+    tuned(pictures(73, 0), backbone=backbone, batch_statistics=True, batch_size=128)
+
+    assert sizes == {8, 9, 73}
+    with pytest.raises(ValueError, match="batches of 8 photos or more; got batch_size=4"):
+        tuned(pictures(73, 0), batch_statistics=True, batch_size=4)
+
+
 def test_a_frozen_layer_keeps_its_statistics():
     backbone = network()
     backbone[1].requires_grad_(False)
