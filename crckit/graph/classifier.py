@@ -48,6 +48,8 @@ class HierGATClassifier(TrainableHead):
     anchor_ : float
         0 if the backbone was frozen.
     collaborative_share_ : float
+    softening_ : float
+        The factor on a tuned head's logits, at most 1.
 
     Examples
     --------
@@ -161,6 +163,7 @@ class HierGATClassifier(TrainableHead):
         automatic = automatic_anchor(odds, len(targets) / len(self.classes_))
         anchor = automatic if self.anchor == "auto" else float(self.anchor)
         self.anchor_ = anchor if self.fine_tuned_ else 0.0
+        self.softening_ = 1.0
         return odds
 
     def summarise(self, features: Tensor) -> Tensor:
@@ -182,12 +185,16 @@ class HierGATClassifier(TrainableHead):
             data = summaries, self.classes_[targets], sample_weight
             self.collaborator_ = Collaborator.fit(float(share), *data, device=device, **own)
 
+    def calibrate(self, summaries: Tensor, targets: np.ndarray) -> None:
+        if self.collaborator_:
+            self.softening_ = self.collaborator_.softening(summaries, targets)
+
     @property
     def collaborative_share_(self) -> float:
         return self.collaborator_.share if self.collaborator_ else 0.0
 
     def logits(self, features: Tensor) -> Tensor:
-        return self._blended(super().logits(features), features)
+        return self.softening_ * self._blended(super().logits(features), features)
 
     def _blended(self, logits: Tensor, features: Tensor) -> Tensor:
         member = self.collaborator_
@@ -204,11 +211,15 @@ class HierGATClassifier(TrainableHead):
     def get_state(self) -> dict[str, Any]:
         state = super().get_state()
         member = self.collaborator_ and self.collaborator_.state()
-        return state | {"anchor": self.anchor_, "collaborator": member}
+        return state | {
+            "anchor": self.anchor_,
+            "softening": self.softening_,
+            "collaborator": member,
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self.anchor_ = state["anchor"]
+        self.anchor_, self.softening_ = state["anchor"], state["softening"]
         member = state["collaborator"]
         self.collaborator_ = member and Collaborator.restore(**member)
 

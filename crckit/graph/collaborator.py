@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from crckit.base.calibration import fit_sharpness
 from crckit.collaborative.dml import DMLCRCClassifier
 
 _LEAST_DEVIATION = 0.25  # of the mean one, or a channel that is nearly always zero would shout
+_LEAST_ROWS, _SHARPNESS_BOUNDS = 10, (0.25, 1.0)
 
 
 @dataclass(eq=False)
@@ -48,6 +50,17 @@ class Collaborator:
     def blend(self, logits: Tensor, summaries: Tensor) -> Tensor:
         own = self.classifier.logits(self.standardised(summaries))
         return logits.lerp(own.to(logits), self.share)
+
+    def softening(self, summaries: Tensor, targets: np.ndarray) -> float:
+        """Give the factor on blended logits that takes out its excess confidence on unseen rows."""
+        if len(targets) < _LEAST_ROWS:
+            return 1.0
+        logits = self.classifier.logits(self.standardised(summaries))
+        shares = logits.new_full((len(targets),), 1 / len(targets))
+        found, _ = fit_sharpness(
+            logits[None], torch.tensor(targets), shares, bounds=_SHARPNESS_BOUNDS
+        )
+        return 1 - self.share * (1 - float(found))
 
     def state(self) -> dict[str, Any]:
         return vars(self) | {"classifier": self.classifier.get_state()}

@@ -91,6 +91,9 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     ) -> None:
         """Fit whatever needs the training rows' summaries from the final backbone."""
 
+    def calibrate(self, summaries: Tensor, targets: np.ndarray) -> None:
+        """Correct a tuned head's confidence, on rows that the backbone has not learned from."""
+
     def embed(self, features: Tensor) -> Tensor:
         """Map a batch of the head's view to the vectors that :meth:`transform` gives."""
         return self.summarise(features)
@@ -182,9 +185,11 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         del self.validation_
         if own and len(own.fresh):
             fresh = own.features[own.fresh]
+            if self.backbone_ is not None:
+                summaries = self._summaries(fresh)
+                self.calibrate(summaries, own.targets[own.fresh])
+                self.familiarity_ = self.familiarity_ and self.familiarity_.tried_on(summaries)
             self._keep_held_out(fresh, own.targets[own.fresh], device, "validation set")
-            if self.backbone_ is not None and self.familiarity_:
-                self.familiarity_ = self.familiarity_.tried_on(self._summaries(fresh))
 
     def _use_summaries(
         self,
@@ -195,9 +200,16 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         device: torch.device,
     ) -> None:
         self.familiarity_ = Familiarity.of(summaries, targets, unseen if self.fine_tuned_ else None)
-        rows = np.setdiff1d(np.arange(len(targets)), unseen if hold_out else [])
-        weights = None if self.sample_weight_ is None else self.sample_weight_[rows]
-        self.learn_from_summaries(summaries[rows], targets[rows], weights, device)
+
+        def learn(rows: np.ndarray) -> None:
+            weights = None if self.sample_weight_ is None else self.sample_weight_[rows]
+            self.learn_from_summaries(summaries[rows], targets[rows], weights, device)
+
+        learn(np.setdiff1d(np.arange(len(targets)), unseen))
+        if self.fine_tuned_ and len(unseen):
+            self.calibrate(summaries[unseen], targets[unseen])
+            if not hold_out:
+                learn(np.arange(len(targets)))
 
     def _keep_held_out(
         self, features: Features, targets: np.ndarray, device: torch.device, method: str
