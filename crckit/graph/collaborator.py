@@ -52,7 +52,7 @@ class Collaborator:
         return logits.lerp(own.to(logits), self.share)
 
     def softening(self, summaries: Tensor, targets: np.ndarray) -> float:
-        """Give the factor on blended logits that takes out its excess confidence on unseen rows."""
+        """Give the factor on its logits, at most 1, with the least log loss on unseen rows."""
         if len(targets) < _LEAST_ROWS:
             return 1.0
         logits = self.classifier.logits(self.standardised(summaries))
@@ -60,7 +60,7 @@ class Collaborator:
         found, _ = fit_sharpness(
             logits[None], torch.tensor(targets), shares, bounds=_SHARPNESS_BOUNDS
         )
-        return 1 - self.share * (1 - float(found))
+        return float(found)
 
     def state(self) -> dict[str, Any]:
         return vars(self) | {"classifier": self.classifier.get_state()}

@@ -16,7 +16,7 @@ def test_a_head_that_was_fitted_on_flattering_rows_is_made_less_sure():
     head.calibrate(torch.tensor(X).float(), y)
 
     after = head.predict_proba(queries)
-    assert 0.625 <= head.softening_ < 0.8
+    assert 0.25 <= head.softening_ < 0.6
     assert log_loss(truth, after) < 0.9 * log_loss(truth, before)
     np.testing.assert_array_equal(after.argmax(1), before.argmax(1))
 
