@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from torch.utils.flop_counter import FlopCounterMode
 
 import crckit
 from benchmarks import peers
-from benchmarks.timing import Run, matrix_rate, report, timed
+from benchmarks.timing import Run, report, timed
 from crckit.base.labels import pick_evenly
 from extractors.reading.decoding import preview
 from extractors.runtime.devices import resolve_device, resolve_precision
@@ -66,13 +64,6 @@ def _whole_and_steady(set_up: Callable[[], peers.Pass], images: np.ndarray) -> t
     return whole, (len(images) - FIRST_PHOTOS) / rest.seconds
 
 
-def _operations(name: str) -> int:
-    """Count the floating-point operations in one image's products and convolutions."""
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        peers.timm_model(name.partition(".")[0]).eval()(torch.empty(1, 3, 224, 224))
-    return counter.get_total_flops()
-
-
 def features(
     data: Path, device: str, names: tuple[str, ...] = (*LARGE, RESNET), n_photos: int = N_PHOTOS
 ) -> None:
@@ -82,11 +73,10 @@ def features(
     if len(images) < n_photos:
         raise ValueError(f"{data / 'train'} has {len(images)} photos, fewer than {n_photos}.")
     for name in names:
-        limit = matrix_rate(device) / _operations(name)
         ours, our_rate = _whole_and_steady(partial(_frozen_pass, name, device), images)
         for baseline, set_up in _runtimes(name, device).items():
             theirs, rate = _whole_and_steady(set_up, images)
-            check = f"steady {rate:.3g} and {our_rate:.3g} images/s; float32 limit {limit:.3g}"
+            check = f"steady {rate:.3g} and {our_rate:.3g} images/s"
             report(f"Features of {n_photos} photos, {name}", baseline, theirs, ours, check)
 
 
