@@ -186,9 +186,11 @@ class Step:
             features = features.detach().requires_grad_(self.encoder is not None)
             sources = [*self._head_parameters, *([features] if self.encoder else [])]
             token = own_generator.set(None if seed is None else torch.Generator().manual_seed(seed))
-            with torch.enable_grad(), autocast(features.device, self.precision):
-                loss = (self.objective(features, targets, rows) * weights).sum()
-            own_generator.reset(token)
+            try:
+                with torch.enable_grad(), autocast(features.device, self.precision):
+                    loss = (self.objective(features, targets, rows) * weights).sum()
+            finally:
+                own_generator.reset(token)
             return loss.detach(), _differentiate(loss, sources, scale.to(loss))
 
         if n_shards == 1:
@@ -200,11 +202,8 @@ class Step:
             )
         losses, found = zip(*results, strict=True)
         gradients = self._summed(self._head_parameters, [each[:n_own] for each in found])
-        return (
-            sum(losses[1:], losses[0]),
-            gradients,
-            [piece for each in found for piece in each[n_own:]],
-        )
+        upstream = [piece for each in found for piece in each[n_own:]]
+        return sum(losses[1:], losses[0]), gradients, upstream
 
     def _summed(self, parameters: list[Tensor], found: list[list[Tensor]]) -> dict[Tensor, Tensor]:
         """Add up the shards' gradients, in their order."""
