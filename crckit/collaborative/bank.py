@@ -13,7 +13,6 @@ from crckit.collaborative.layer import CollaborativeLayer
 from crckit.collaborative.metric import Metric
 from crckit.collaborative.selection import LEAST_WEIGHT
 from crckit.training.objective import Objective
-from extractors.runtime.devices import solver_device
 
 SOLVES_PER_EPOCH = 16
 SOFTENING = 0.5  # of the calibrated sharpness: images that are already right then still teach
@@ -40,34 +39,19 @@ class FeatureBank(nn.Module):
         self.use_metric(Metric.identity(rows), 0.0)
 
     def use_metric(self, metric: Metric, share: float) -> None:
-        like = solver_device(self.rows.device), self.rows.dtype
-        self._metric = Metric(metric.basis.to(*like), metric.values.to(*like), metric.floor)
+        self._metric = Metric(metric.basis.to(self.rows), metric.values.to(self.rows), metric.floor)
         self._share = share
 
-    def contents(self) -> list[Tensor]:
-        """Give the rows, targets and weights, on the device that solves for them."""
-        return [t.to(solver_device(t.device)) for t in (self.rows, self.targets, self.weights)]
-
     def refresh(self) -> None:
-        rows, targets, weights = self.contents()
-        self.layer.bind(self._whitened(rows), targets, sample_weight=weights)
+        self.layer.bind(self.whitened(self.rows), self.targets, sample_weight=self.weights)
 
-    def forward(self, features: Tensor, leave_out: Tensor | None = None) -> Tensor:
-        scores = self.layer(*self._queries(features, leave_out))
-        logits = transformed(scores.double(), self.transform).float()
-        return self.log_sharpness.exp() * logits.to(features.device)
-
-    def cost(self, features: Tensor, leave_out: Tensor) -> Tensor:
-        return self.layer.cost(*self._queries(features, leave_out)).to(features.device)
-
-    def _queries(self, features: Tensor, leave_out: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        device = solver_device(features.device)
-        queries = self._whitened(features.to(device))
-        return queries, None if leave_out is None else leave_out.to(device)
-
-    def _whitened(self, features: Tensor) -> Tensor:
+    def whitened(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
             return F.normalize(self._metric.power(features, -self._share / 2))
+
+    def forward(self, features: Tensor, leave_out: Tensor | None = None) -> Tensor:
+        scores = self.layer(self.whitened(features), leave_out)
+        return self.log_sharpness.exp() * transformed(scores.double(), self.transform).float()
 
 
 class BankObjective(Objective):
@@ -81,7 +65,7 @@ class BankObjective(Objective):
         bank: FeatureBank,
         label_smoothing: float,
         loss: str,
-        settle: Callable[[Tensor, Tensor, Tensor], Metric],
+        settle: Callable[[Tensor, Tensor], Metric],
         share: float,
     ) -> None:
         super().__init__(bank, label_smoothing)
@@ -90,14 +74,14 @@ class BankObjective(Objective):
     def before_step(self, step: int, n_steps: int) -> None:
         bank = self.module
         if step == 0 and self._share:
-            bank.use_metric(self._settle(*bank.contents()), self._share)
+            bank.use_metric(self._settle(bank.rows, bank.targets), self._share)
         if step % math.ceil(n_steps / SOLVES_PER_EPOCH) == 0:
             bank.refresh()
 
     def forward(self, features: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
         bank = self.module
         if self._loss == "reconstruction":
-            return bank.cost(features, rows)
+            return bank.layer.cost(bank.whitened(features), rows)
         has_classmates = bank.targets.bincount()[targets] > 1
         return self.cross_entropy(bank(features, rows), targets) * has_classmates
 

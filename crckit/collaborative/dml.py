@@ -190,10 +190,10 @@ class MetricLearningHead(WhitenedHead):
     def objective(self, module: FeatureBank) -> BankObjective:
         learn = partial(self._learn_metric, most=min(self.max_iter, _TUNING_ITERATIONS))
 
-        def settle_bank(rows: Tensor, targets: Tensor, weights: Tensor) -> Metric:
+        def settle_bank(rows: Tensor, targets: Tensor) -> Metric:
             everyone, layer = torch.ones_like(targets, dtype=torch.bool), module.layer
-            given = None if self.row_weights_ is None else weights
-            return learn(rows, targets, given, everyone, layer.alpha, layer.gamma)[0]
+            weights = None if self.row_weights_ is None else module.weights
+            return learn(rows, targets, weights, everyone, layer.alpha, layer.gamma)[0]
 
         share = TUNING_SHARE if self.metric_share == "auto" else float(self.metric_share)
         return BankObjective(module, self.label_smoothing, self.loss, settle_bank, share)

@@ -27,13 +27,14 @@ class Boldness(NamedTuple):
         if backbone is None:
             return cls(1.0, [])
         n_images, follows = len(targets), recipe.batch_statistics
-        if follows != "auto" and follows and min(n_images, recipe.batch_size) < LEAST_BATCH:
+        is_asked = follows != "auto" and follows
+        if is_asked and min(n_images, recipe.batch_size) < LEAST_BATCH:
             raise ValueError(
                 f"batch_statistics=True needs batches of {LEAST_BATCH} photos or more; got "
                 f"batch_size={recipe.batch_size} and {n_images} photos."
             )
         if not odds or recipe.backbone_lr_scale != "auto" or backbone.is_transformer:
-            return cls(1.0, tuned_norms(backbone) if follows != "auto" and follows else [])
+            return cls(1.0, tuned_norms(backbone) if is_asked else [])
         if follows == "auto":
             is_steady = n_images >= _FEW_IMAGES and recipe.batch_size >= 2 * LEAST_BATCH
             follows = is_steady and odds < _POOR_ODDS
