@@ -31,6 +31,7 @@ DEPARTURES: dict[str, tuple[Any, Any]] = {
     "head__collaborative_share": (0, "auto"),
     "extractor__pooling": ("mean", "auto"),
     "extractor__zoom": (False, "auto"),
+    "head__texture_share": (0, "auto"),
 }
 
 

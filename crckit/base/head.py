@@ -97,6 +97,10 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         """Map a batch of the head's view to one vector for each row, using no labels."""
         return features.mean(1) if self.view == "regions" else features
 
+    def widen(self, features: ImageFeatures) -> ImageFeatures:
+        """Ask an extractor for more than the plain view, as by ``features.with_texture()``."""
+        return features
+
     def familiarity(self, features: Tensor) -> Tensor:
         """Give :meth:`score_samples` for a batch of the head's view."""
         if self.familiarity_ is None:
@@ -235,7 +239,8 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             )
         self.layer_sizes_ = resolve_layer_sizes(getattr(self, "layer_sizes", None), X)
         self.photo_hashes_, self.held_out_, self.familiarity_ = hashes_after(X), None, None
-        return X if isinstance(X, ImageFeatures) else ArrayFeatures(X, self.layer_sizes_), targets
+        is_lazy = isinstance(X, ImageFeatures)
+        return self.widen(X) if is_lazy else ArrayFeatures(X, self.layer_sizes_), targets
 
     def _as_seen(self, features: Features) -> Features:
         """Give ``features`` as the fitted head sees them, such as through a tuned backbone."""
@@ -298,7 +303,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
                     "weights, image size or regions have changed. Use the extractor that it was "
                     "fitted with, or fit it again."
                 )
-        return self._as_seen(X)
+        return self._as_seen(self.widen(X))
 
     @standard_torch()
     def map_batches(

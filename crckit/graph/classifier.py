@@ -1,5 +1,6 @@
 """The scikit-learn estimator of hierarchical graph attention."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
 from crckit.base.head import LAYER_SIZES
+from crckit.base.inputs import Features
 from crckit.collaborative.dml import MAX_KERNEL_ROWS
 from crckit.graph.collaborator import Collaborator
 from crckit.graph.network import ARCHITECTURES, HierGAT, Parts, Trace
 from crckit.graph.objective import GraphObjective, automatic_anchor
+from crckit.graph.texture import TextureMember, weigh_texture
 from crckit.training.head import TrainableHead
+from extractors.features.lazy_array import ImageFeatures
 from extractors.networks.encoder import View
 from extractors.runtime.devices import placed
 from extractors.runtime.parameters import estimator, parameter
@@ -47,9 +51,9 @@ class HierGATClassifier(TrainableHead):
     ----------
     anchor_ : float
         0 if the backbone was frozen.
-    collaborative_share_ : float
+    collaborative_share_, texture_share_ : float
     softening_ : float
-        The factor on a tuned head's logits, at most 1.
+        The factor on a tuned head's logits, but for the texture's; at most 1.
 
     Examples
     --------
@@ -77,7 +81,7 @@ class HierGATClassifier(TrainableHead):
     )
     architecture: str = parameter(
         '"refined" or "paper"',
-        'What "auto" means in the next seven parameters: on, or off as in the paper, whose model '
+        'What "auto" means in the next eight parameters: on, or off as in the paper, whose model '
         "loses to a linear probe.",
         default="refined",
     )
@@ -102,8 +106,15 @@ class HierGATClassifier(TrainableHead):
     )
     collaborative_share: float | str = parameter(
         'float or "auto"',
-        "The share of the logits that comes from DML-CRC on the mean of the regions, below 1. "
+        "The share of DML-CRC on the mean of the regions, beside the graph and probe; below 1. "
         f'"auto" is {_COLLABORATIVE_SHARE} for up to {MAX_KERNEL_ROWS:,} rows, and then 0.',
+        default="auto",
+    )
+    texture_share: float | str = parameter(
+        'float or "auto"',
+        "The share of the final logits that comes from the picture's texture, below 1. "
+        '"auto" is chosen on held-out rows. It is 0 for plain arrays and your own boxes, which '
+        "have no texture.",
         default="auto",
     )
     anchor: float | str = parameter(
@@ -132,8 +143,13 @@ class HierGATClassifier(TrainableHead):
             check_option(name, getattr(self, name), "auto", True, False)
         for name in ("anchor", "noise"):
             check_number(name, getattr(self, name), zero=True, also=("auto",))
-        share = self.collaborative_share
-        check_number("collaborative_share", share, zero=True, below=1, also=("auto",))
+        for name in ("collaborative_share", "texture_share"):
+            check_number(name, getattr(self, name), zero=True, below=1, also=("auto",))
+
+    def widen(self, features: ImageFeatures) -> ImageFeatures:
+        share = self.texture_share_ if hasattr(self, "texture_") else self.texture_share
+        is_on = self.architecture == "refined" if share == "auto" else share
+        return features.with_texture() if is_on else features
 
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> HierGAT:
         return HierGAT(
@@ -160,15 +176,38 @@ class HierGATClassifier(TrainableHead):
         self, module: HierGAT, features: Tensor, targets: Tensor, weights: Tensor
     ) -> float:
         odds = module.initialize(features, targets, weights)
+        self.texture_ = self._texture_member(module.textures(features), features, targets, weights)
         automatic = automatic_anchor(odds, len(targets) / len(self.classes_))
         anchor = automatic if self.anchor == "auto" else float(self.anchor)
         self.anchor_ = anchor if self.fine_tuned_ else 0.0
         self.softening_ = 1.0
         return odds
 
+    def _texture_member(
+        self, textures: Tensor, features: Tensor, targets: Tensor, weights: Tensor
+    ) -> TextureMember | None:
+        is_automatic = self.texture_share == "auto"
+        if not textures.shape[1]:
+            if self.texture_share and not is_automatic:
+                raise ValueError(
+                    f"texture_share={self.texture_share!r} needs a texture, which only an "
+                    "extractor's own layout of regions has. Put the head straight after one."
+                )
+            return None
+        share, sharpness = weigh_texture(textures, self.summarise(features), targets, weights)
+        share = share if is_automatic else float(self.texture_share)
+        return TextureMember.fit(share, sharpness, textures, targets, weights) if share else None
+
+    def set_aside(self, features: Tensor) -> Tensor:
+        return self.module_.textures(features)
+
+    def learn_again(self, aside: Tensor, targets: Tensor, weights: Tensor) -> None:
+        if old := self.texture_:  # tuned rows would flatter a new share and sharpness
+            self.texture_ = TextureMember.fit(old.share, old.sharpness, aside, targets, weights)
+
     def summarise(self, features: Tensor) -> Tensor:
         """Give the mean of the regions, in which the last layer counts as much as the others."""
-        n_last = self.layer_sizes_[-1]
+        features, n_last = features[:, : sum(self.layer_sizes_)], self.layer_sizes_[-1]
         last = features[:, -n_last:].mean(1)
         return (last + features[:, :-n_last].mean(1)) / 2 if self.layer_sizes_[1:] else last
 
@@ -193,12 +232,29 @@ class HierGATClassifier(TrainableHead):
     def collaborative_share_(self) -> float:
         return self.collaborator_.share if self.collaborator_ else 0.0
 
+    @property
+    def texture_share_(self) -> float:
+        return self.texture_.share if self.texture_ else 0.0
+
     def logits(self, features: Tensor) -> Tensor:
-        return self.softening_ * self._blended(super().logits(features), features)
+        logits = self.softening_ * self._blended(super().logits(features), features)
+        if self.texture_ and (textures := self.module_.textures(features)).shape[1]:
+            return placed(self.texture_, textures.device, textures.dtype).blend(logits, textures)
+        return logits
 
     def _blended(self, logits: Tensor, features: Tensor) -> Tensor:
         member = self.collaborator_
         return member.blend(logits, self.summarise(features)) if member else logits
+
+    def _checked_features(self, X: Any) -> Features:
+        features = super()._checked_features(X)
+        if not isinstance(features, ImageFeatures) and getattr(self, "texture_", None):
+            warnings.warn(
+                "A plain array holds no texture, so the head predicts without that member. Give "
+                "it the extractor's own output, or fit it with texture_share=0.",
+                stacklevel=2,
+            )
+        return features
 
     def embed(self, features: Tensor) -> Tensor:
         """Give the graph's representation: the mean of the regions after attention."""
@@ -215,6 +271,7 @@ class HierGATClassifier(TrainableHead):
             "anchor": self.anchor_,
             "softening": self.softening_,
             "collaborator": member,
+            "texture": self.texture_ and self.texture_.state(),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -222,6 +279,7 @@ class HierGATClassifier(TrainableHead):
         self.anchor_, self.softening_ = state["anchor"], state["softening"]
         member = state["collaborator"]
         self.collaborator_ = member and Collaborator.restore(**member)
+        self.texture_ = state["texture"] and TextureMember(**state["texture"])
 
     def trace(self, features: Tensor) -> Trace:
         """Look inside the fitted module, for a batch that :meth:`map_batches` gives."""
@@ -229,4 +287,4 @@ class HierGATClassifier(TrainableHead):
 
     def objective(self, module: HierGAT) -> GraphObjective:
         blend = None if self.fine_tuned_ else self._blended  # a tuned head's member comes last
-        return GraphObjective(module, self.label_smoothing, self.anchor_, blend)
+        return GraphObjective(module, self.label_smoothing, self.anchor_, blend, self.texture_)

@@ -15,13 +15,31 @@ _LEAST_ROWS, _SHARPNESS_BOUNDS = 10, (0.25, 1.0)
 
 
 @dataclass(eq=False)
-class Collaborator:
-    """``share`` is its part of the head's logits. ``power`` is ½ for rectified features, else 1."""
+class Standardiser:
+    """``power`` is ½ for rectified features, else 1."""
 
-    share: float
     power: float
     centre: Tensor
     deviation: Tensor
+
+    @classmethod
+    def of(cls, summaries: Tensor) -> Self:
+        power = 0.5 if summaries.min() >= 0 else 1.0
+        deviation, centre = torch.std_mean(summaries.double() ** power, 0, correction=0)
+        deviation = deviation.clamp(min=_LEAST_DEVIATION * float(deviation.mean()) or 1.0)
+        return cls(power, centre.float(), deviation.float())
+
+    def __call__(self, summaries: Tensor) -> Tensor:
+        values = summaries.sign() * summaries.abs() ** self.power
+        return (values - self.centre.to(values)) / self.deviation.to(values)
+
+
+@dataclass(eq=False)
+class Collaborator:
+    """``share`` is its part of the logits, beside the graph's and the probe's."""
+
+    share: float
+    standardised: Standardiser
     classifier: DMLCRCClassifier
 
     @classmethod
@@ -33,19 +51,12 @@ class Collaborator:
         sample_weight: np.ndarray | None,
         **parameters: Any,
     ) -> Self:
-        power = 0.5 if summaries.min() >= 0 else 1.0
-        deviation, centre = torch.std_mean(summaries.double() ** power, 0, correction=0)
-        deviation = deviation.clamp(min=_LEAST_DEVIATION * float(deviation.mean()) or 1.0)
         classifier = DMLCRCClassifier(fine_tune=False, **parameters)
-        member = cls(share, power, centre.float(), deviation.float(), classifier)
+        member = cls(share, Standardiser.of(summaries), classifier)
         classifier.fit(member.standardised(summaries).numpy(), labels, sample_weight)
         classifier.set_params(device="auto")  # it follows each batch, and a pickle opens anywhere
         classifier.familiarity_ = classifier.held_out_ = None  # the head has its own
         return member
-
-    def standardised(self, summaries: Tensor) -> Tensor:
-        values = summaries.sign() * summaries.abs() ** self.power
-        return (values - self.centre.to(values)) / self.deviation.to(values)
 
     def blend(self, logits: Tensor, summaries: Tensor) -> Tensor:
         own = self.classifier.logits(self.standardised(summaries))
@@ -63,10 +74,13 @@ class Collaborator:
         return float(found)
 
     def state(self) -> dict[str, Any]:
-        return vars(self) | {"classifier": self.classifier.get_state()}
+        return vars(self.standardised) | {
+            "share": self.share,
+            "classifier": self.classifier.get_state(),
+        }
 
     @classmethod
-    def restore(cls, classifier: dict[str, Any], **values: Any) -> Self:
-        member = cls(**values, classifier=DMLCRCClassifier(fine_tune=False))
+    def restore(cls, share: float, classifier: dict[str, Any], **values: Any) -> Self:
+        member = cls(share, Standardiser(**values), DMLCRCClassifier(fine_tune=False))
         member.classifier.set_state(classifier)
         return member

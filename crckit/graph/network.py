@@ -109,6 +109,7 @@ class HierGAT(nn.Module):
     @torch.no_grad()
     def initialize(self, regions: Tensor, targets: Tensor, weights: Tensor) -> float:
         """Fit the conditioner and the probe; give the probe's odds of being right, or 0."""
+        regions = self.regions(regions)
         means = self._last_layer_mean(regions)
 
         def summaries(known: np.ndarray) -> Tensor:
@@ -122,6 +123,13 @@ class HierGAT(nn.Module):
         held_out = self.probe.fit(means, targets, weights, summaries)
         self.sharpness.fill_(held_out.sharpness)
         return held_out.odds
+
+    def regions(self, features: Tensor) -> Tensor:
+        """Leave out the rows of a texture, which may follow the regions."""
+        return features[:, : sum(self.layer_sizes)]
+
+    def textures(self, features: Tensor) -> Tensor:
+        return features[:, sum(self.layer_sizes) :].flatten(1)
 
     def summarise(self, regions: Tensor) -> Tensor:
         """Give each image one vector, of about unit length, from its last layer."""
@@ -139,7 +147,7 @@ class HierGAT(nn.Module):
         return members.mean(0) * (self.sharpness * spreads.amax(0) / spreads.mean(0))
 
     def trace(self, regions: Tensor) -> Trace:
-        parts, summary = self.parts, self.summarise(regions)
+        parts, summary, regions = self.parts, self.summarise(regions), self.regions(regions)
         inputs = self.conditioner(regions, self.input_length) if parts.conditioning else regions
         if self.training and parts.noise:
             length: Tensor | float = _INPUT_LENGTH
@@ -158,4 +166,4 @@ class HierGAT(nn.Module):
         return Trace(nodes, assignment, votes, members, summary)
 
     def _last_layer_mean(self, regions: Tensor) -> Tensor:
-        return regions[:, -self.layer_sizes[-1] :].mean(1)
+        return self.regions(regions)[:, -self.layer_sizes[-1] :].mean(1)

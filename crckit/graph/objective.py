@@ -7,10 +7,12 @@ from torch import Tensor
 
 from crckit.graph.layers import mincut_loss
 from crckit.graph.network import HierGAT
+from crckit.graph.texture import TextureMember
 from crckit.training.objective import Objective
 
 _ANCHOR_PER_ODDS, _MOST_ANCHOR = 0.25, 4.0
 _FEW_PER_CLASS = 20
+_TEXTURE_WEIGHT = 8.0  # on its loss, times its share
 
 
 def automatic_anchor(odds: float, rows_per_class: float) -> float:
@@ -22,7 +24,8 @@ class GraphObjective(Objective):
     """Each member's own cross-entropy, so that neither leans on the other, plus MinCut's losses.
 
     ``anchor`` weighs the squared distance from an image's summary to its frozen one. ``blend`` adds
-    the collaborative member to the logits of held-out rows.
+    the collaborative member to the logits of held-out rows. The ``texture`` member stays fixed,
+    so its loss moves the backbone alone.
     """
 
     module: HierGAT
@@ -35,13 +38,17 @@ class GraphObjective(Objective):
         label_smoothing: float,
         anchor: float,
         blend: Callable[[Tensor, Tensor], Tensor] | None,
+        texture: TextureMember | None = None,
     ) -> None:
         super().__init__(module, label_smoothing)
-        self.anchor, self.blend = anchor, blend
+        self.anchor, self.blend, self.texture = anchor, blend, texture
 
     def logits(self, features: Tensor) -> Tensor:
         logits = self.module(features)
-        return self.blend(logits, features) if self.blend else logits
+        logits = self.blend(logits, features) if self.blend else logits
+        return (
+            self.texture.blend(logits, self.module.textures(features)) if self.texture else logits
+        )
 
     def start_from(self, frozen: Tensor) -> None:
         if self.anchor:
@@ -50,6 +57,9 @@ class GraphObjective(Objective):
     def forward(self, features: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
         trace = self.module.trace(features)
         losses = [self.cross_entropy(logits, targets) for logits in trace.members]
+        if self.texture and features.requires_grad:
+            loss = self.cross_entropy(self.texture(self.module.textures(features)), targets)
+            losses.append(_TEXTURE_WEIGHT * self.texture.share * loss)
         if self.anchor:
             drift = trace.summary - self.frozen_summaries[rows]
             losses.append(self.anchor * drift.square().sum(1))

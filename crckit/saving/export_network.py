@@ -59,7 +59,8 @@ def squashed(image: Tensor, preprocessing: Preprocessing) -> Tensor:
 
 
 def _as_view(values: Tensor, head: Head) -> Tensor:
-    return values.reshape(values.shape[0], *head._view_shape())
+    shape = head._view_shape()  # a texture may follow the regions
+    return values.flatten(1).unflatten(1, (-1, *shape[1:]))
 
 
 def _checked_steps(model: Any) -> list[Any]:

@@ -52,7 +52,7 @@ def _from_1(node: Any) -> Any:
     if "regions" in parameters:
         parameters = parameters | {"pooling": "mean", "zoom": False}
     if "architecture" in parameters:
-        parameters = parameters | {"collaborative_share": 0.0}
+        parameters = parameters | {"collaborative_share": 0.0, "texture_share": 0.0}
     if "alpha" in parameters:
         parameters = _collaborative_parameters_1(parameters)
     return {
@@ -72,8 +72,8 @@ def _fields_1(value: Any) -> Any:
         return value
     fields = {name: _fields_1(part) for name, part in value.items() if name != "kind"}
     constants: dict[str, dict[str, Any]] = {
-        "Backbone": {"arguments": {}, "hub_name": None, "reading": None},
-        "Layout": {"grid": 42, "pooling": "mean", "zoom": None},
+        "Backbone": {"arguments": {}, "hub_name": None, "reading": None, "texture": None},
+        "Layout": {"grid": 42, "pooling": "mean", "zoom": None, "has_texture": False},
         "Coder": {"robust_steps": 10, "robust_floor": 1e-4},
         "Preprocessing": {"crop_fraction": 0.875, "managed_colours": False},
     }
@@ -87,7 +87,7 @@ def _head_state_1(state: dict[str, Any]) -> dict[str, Any]:
     if "metric" in state:
         state["metric_kind"] = "residual"
     if "anchor" in state:
-        state |= {"softening": 1.0, "collaborator": None}
+        state |= {"softening": 1.0, "collaborator": None, "texture": None}
     if "history" in state:
         state["boldness"] = 1.0
     if "voting" in state:

@@ -1,5 +1,6 @@
 """The state of an unfinished fit, kept on disk so that the same fit can resume."""
 
+import inspect
 import io
 import zipfile
 from collections.abc import Iterator
@@ -10,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import joblib
+import numpy as np
 import torch
 
 from crckit.base.inputs import Features
+from crckit.training.validation import Validation
 from extractors.features.lazy_array import ImageFeatures
 from extractors.reading.images import digest
 from extractors.runtime.files import replacing
@@ -37,7 +40,7 @@ def keeping_checkpoints() -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
-def content_of(features: Features) -> Any:
+def _content_of(features: Features) -> Any:
     """Give what decides a fit to ``features``, whatever the photos' paths."""
     if not isinstance(features, ImageFeatures):
         return features
@@ -62,6 +65,21 @@ class Checkpoint:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.state: dict[str, Any] = self._read() if self.path.exists() else {}
         _in_use.get().append(self.path)
+
+    @classmethod
+    def of(
+        cls, head: Any, features: Features, targets: np.ndarray, validation: Validation | None
+    ) -> Checkpoint | None:
+        """Name a head's fit by everything that decides its result, if it keeps checkpoints."""
+        if head.checkpoint is None:
+            return None
+        own = validation and (_content_of(validation.features), validation.targets)
+        data = _content_of(features), targets, head.classes_, head.sample_weight_, own
+        parameters = head.get_params() | dict.fromkeys(["checkpoint", "verbose", "device"])
+        if inspect.isfunction(head.augment):  # a pickle of it would hold only its name
+            closure = inspect.getclosurevars(head.augment).nonlocals
+            parameters["augment"] = inspect.getsource(head.augment), dict(closure)
+        return cls(head.checkpoint, type(head).__name__, (parameters, data))
 
     def write(self, **progress: Any) -> None:
         content = io.BytesIO()  # torch's own file writer hides why a write failed

@@ -1,6 +1,5 @@
 """The base class of heads that learn by gradient descent and can fine-tune their backbone."""
 
-import inspect
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
@@ -14,11 +13,11 @@ from crckit.base.copies import hold_out_with_copies
 from crckit.base.familiarity import Familiarity
 from crckit.base.head import Head
 from crckit.base.held_out import HeldOut
-from crckit.base.inputs import Features
+from crckit.base.inputs import Features, chunks
 from crckit.base.labels import class_weights
 from crckit.base.state import fits, restore_module
 from crckit.training.boldness import Boldness
-from crckit.training.checkpoint import Checkpoint, content_of, keeping_checkpoints
+from crckit.training.checkpoint import Checkpoint, keeping_checkpoints
 from crckit.training.loop import Examples, Loop, count_steps
 from crckit.training.objective import Objective
 from crckit.training.recipe import Recipe
@@ -91,6 +90,13 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     ) -> None:
         """Fit whatever needs the training rows' summaries from the final backbone."""
 
+    def set_aside(self, features: Tensor) -> Tensor:
+        """Keep what :meth:`learn_again` needs of a batch of the head's view, beside its summary."""
+        return features.new_empty(len(features), 0)
+
+    def learn_again(self, aside: Tensor, targets: Tensor, weights: Tensor) -> None:
+        """Fit a part of the head again, to what was set aside from the tuned backbone."""
+
     def calibrate(self, summaries: Tensor, targets: np.ndarray) -> None:
         """Correct a tuned head's confidence, on rows that the backbone has not learned from."""
 
@@ -130,7 +136,7 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         hold_out = self.early_stopping and self.validation_ is None
         self.module_, unseen = self._train(features, targets, device, hold_out)
         if self.fine_tuned_:
-            self._use_summaries(self._summaries(features), targets, unseen, hold_out, device)
+            self._learn_from_tuned(features, targets, unseen, hold_out, device)
         if hold_out:
             self._keep_held_out(features[unseen], targets[unseen], device, "held-out rows")
 
@@ -191,6 +197,29 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
                 self.familiarity_ = self.familiarity_ and self.familiarity_.tried_on(summaries)
             self._keep_held_out(fresh, own.targets[own.fresh], device, "validation set")
 
+    def _learn_from_tuned(
+        self,
+        features: Features,
+        targets: np.ndarray,
+        unseen: np.ndarray,
+        hold_out: bool,
+        device: torch.device,
+    ) -> None:
+        batches = chunks(self._as_seen(features), self.view)
+        parts = [(self.summarise(batch), self.set_aside(batch).clone()) for batch in batches]
+        summaries, aside = map(torch.cat, zip(*parts, strict=True))
+        self._use_summaries(summaries, targets, unseen, hold_out, device)
+        rows = Examples.of(aside, targets, self._weights(targets)[1])
+        rows = rows[np.setdiff1d(np.arange(len(targets)), unseen if hold_out else [])]
+        with single_threaded():
+            self.learn_again(aside[rows.positions], rows.targets, rows.weights)
+
+    def _weights(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give each class's weight, and each row's."""
+        own = self.sample_weight_
+        by_class = class_weights(self.class_weight, self.classes_, targets, own)
+        return by_class, by_class[targets] * (1 if own is None else own)
+
     def _use_summaries(
         self,
         summaries: Tensor,
@@ -225,9 +254,8 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         With ``hold_out`` those rows are kept from the module too.
         """
         seed, own = draw_seed(self.random_state), self.validation_
-        by_class = class_weights(self.class_weight, self.classes_, targets, self.sample_weight_)
-        weights = by_class[targets] * (1 if self.sample_weight_ is None else self.sample_weight_)
-        checkpoint = self._checkpoint(features, targets)
+        by_class, weights = self._weights(targets)
+        checkpoint = Checkpoint.of(self, features, targets, own)
 
         encoder = None
         if self.fine_tuned_ and isinstance(features, ImageFeatures):
@@ -318,19 +346,6 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         if not isinstance(features, ImageFeatures) and not frozen.norm(dim=-1).isfinite().all():
             raise ValueError("X holds values too large for float32, in which heads train.")
         return frozen
-
-    def _checkpoint(self, features: Features, targets: np.ndarray) -> Checkpoint | None:
-        """Name the fit by everything that decides its result."""
-        if self.checkpoint is None:
-            return None
-        own = self.validation_
-        validation = own and (content_of(own.features), own.targets)
-        data = content_of(features), targets, self.classes_, self.sample_weight_, validation
-        parameters = self.get_params() | dict.fromkeys(["checkpoint", "verbose", "device"])
-        if inspect.isfunction(self.augment):  # a pickle of it would hold only its name
-            closure = inspect.getclosurevars(self.augment).nonlocals
-            parameters["augment"] = inspect.getsource(self.augment), dict(closure)
-        return Checkpoint(self.checkpoint, type(self).__name__, (parameters, data))
 
     def _checked_features(self, X: Any) -> Features:
         is_tuned = getattr(self, "fine_tuned_", False)

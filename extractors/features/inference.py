@@ -112,9 +112,9 @@ def _run(
     if all(glances):
         glance = Encoding(*(padded(torch.cat(parts)) for parts in zip(*glances, strict=True)))
     with torch.no_grad(), autocast(runtime.device, runtime.precision), kernels:
-        whole, cells, saliency = look(network, padded(torch.stack(images)), zoom, glance)
-    whole, cells, saliency = whole.float().cpu(), cells.to(runtime.precision).cpu(), saliency.cpu()
-    return [(row, Encoding(whole[i], cells[i], saliency[i])) for i, row in enumerate(rows)]
+        whole, cells, *others = look(network, padded(torch.stack(images)), zoom, glance)
+    parts = [part.cpu() for part in (whole.float(), cells.to(runtime.precision), *others)]
+    return [(row, Encoding(*(part[i] for part in parts))) for i, row in enumerate(rows)]
 
 
 def _run_within_range(

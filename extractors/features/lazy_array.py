@@ -132,8 +132,16 @@ class ImageFeatures(NDArrayOperatorsMixin):
 
     def with_backbone(self, backbone: Backbone) -> ImageFeatures:
         """The same images and layout through a fine-tuned backbone, which is never cached."""
-        encoder = Encoder(backbone, self.encoder.layout)
+        encoder = Encoder(backbone, self.encoder.layout, self.encoder.textured)
         return self._changed(encoder=encoder, _caches_features=False, _array=None)
+
+    def with_texture(self) -> ImageFeatures:
+        """The same, with each picture's texture in further rows of the ``"regions"`` view.
+
+        Nothing is added to the whole image alone, or to a user's own boxes.
+        """
+        encoder = Encoder(self.encoder.backbone, self.encoder.layout, textured=True)
+        return self._changed(encoder=encoder, _array=None)
 
     def with_plain_means(self) -> ImageFeatures:
         """The same images and boxes, as the plain means of one look."""

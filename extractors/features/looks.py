@@ -12,6 +12,8 @@ from extractors.features.cache import open_store
 from extractors.networks.backbone import Backbone, Encoding
 from extractors.networks.regions import Zoom
 
+_MAP_PARTS = Encoding._fields[1:]
+
 
 def look(
     backbone: Backbone, pixels: Tensor, zoom: Zoom | None, glance: Encoding | None = None
@@ -60,14 +62,16 @@ class LookCache:
         if (whole := self._vectors.get(key)) is None:
             return None
         if not with_maps:
-            return Encoding(whole, torch.empty(0), torch.empty(0))
-        cells, saliency = self._maps.get(key), self._maps.get(f"{key}-saliency")
-        return None if cells is None or saliency is None else Encoding(whole, cells, saliency)
+            return Encoding(whole, *[torch.empty(0)] * len(_MAP_PARTS))
+        parts = [
+            part for name in _MAP_PARTS if (part := self._maps.get(f"{key}-{name}")) is not None
+        ]
+        return Encoding(whole, *parts) if len(parts) == len(_MAP_PARTS) else None
 
     def put(self, content: str, looks: Encoding) -> None:
         key = f"{content}-{self._looks}"
         self._vectors.put(key, looks.whole)
-        self._maps.put(f"{key}-saliency", looks.saliency)
-        self._maps.put(key, looks.cells)
+        for name in _MAP_PARTS:
+            self._maps.put(f"{key}-{name}", getattr(looks, name))
         if self._looks != self._glance:
             self._vectors.put(f"{content}-{self._glance}", looks.whole[:1])

@@ -14,6 +14,7 @@ from extractors.networks.architectures import Architecture
 from extractors.networks.attention import Attention
 from extractors.networks.layers import Operations, layers_to_exempt, set_training, stage_names
 from extractors.networks.outputs import Outputs, Reading, find_reading, plain_reading, run
+from extractors.networks.texture import Texture, TextureSource, listening, usable
 from extractors.runtime.repeatable import seeded, single_threaded
 
 CROP_FRACTION = 0.875  # the papers resize to 256 and crop 224
@@ -54,6 +55,7 @@ class Encoding(NamedTuple):
     whole: Tensor  # (n_images, n_features)
     cells: Tensor  # (n_images, height * width, n_channels)
     saliency: Tensor  # (n_images, height * width) how much each cell stands out; sums to one
+    texture: Tensor  # (n_images, texture.size), or of no columns without a map
 
 
 class Backbone(nn.Module):
@@ -67,6 +69,8 @@ class Backbone(nn.Module):
     map_shape : (height, width), or None if the network gives no feature map
     n_features, n_channels : int
         The widths of the whole-image vector and of the map.
+    texture : Texture or None
+        None if there is no map.
     has_class_token, is_transformer : bool
     shows_attention : bool
         Whether saliency is the class token's attention.
@@ -84,6 +88,7 @@ class Backbone(nn.Module):
         preprocessing: Preprocessing,
         origin: Architecture | None,
         reading: Reading | Literal["find", "plain"] = "find",
+        texture: TextureSource | None = None,
     ) -> None:
         super().__init__()
         self.network = network.to("cpu", torch.float32)
@@ -96,9 +101,11 @@ class Backbone(nn.Module):
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
         self.eval()
+        source = texture or TextureSource.of(network)
+        source.attach(network)
         with torch.no_grad(), single_threaded():
             images = self._normalise(self._pattern())
-            with Operations() as operations, Attention() as attention:
+            with Operations() as operations, Attention() as attention, listening() as heard:
                 outputs = run(network, images)
             if reading == "find":
                 reading = find_reading(network, images, outputs)
@@ -112,6 +119,10 @@ class Backbone(nn.Module):
         self.n_features: int = whole.shape[1]
         self.map_shape = None if feature_map is None else tuple(feature_map.shape[1:3])
         self.n_channels: int = 0 if feature_map is None else feature_map.shape[3]
+        self.texture: Texture | None = None
+        if feature_map is not None:
+            source = usable(source, heard, outputs, reading)
+            self.texture = Texture(source, self._fine_map(source, heard, feature_map).shape[3])
         self.shows_attention = self._attended(attention, outputs) is not None
         self._stage_names = stage_names(network)
         self._exempt: set[str] | None = None
@@ -121,7 +132,7 @@ class Backbone(nn.Module):
     def forward(self, pixels: Tensor) -> Encoding:
         """Encode pixels from 0 to 255, of shape (n_images, image_size, image_size, 3)."""
         images, attention = self._normalise(pixels), Attention()
-        with attention if self.is_transformer else nullcontext():
+        with attention if self.is_transformer else nullcontext(), listening() as heard:
             outputs = run(self.network, images, self.reading)
         whole, feature_map = self.reading.read(outputs)
         cells = whole[:, None] if feature_map is None else feature_map.flatten(1, 2)
@@ -129,7 +140,12 @@ class Backbone(nn.Module):
         if saliency is None:  # how strongly a cell shows what the whole picture shows
             values = cells.detach().float()
             saliency = (values * values.mean(1, keepdim=True)).sum(2).clamp(min=0)
-        return Encoding(whole, cells, F.normalize(saliency + _LEAST_SALIENCY, p=1))
+        saliency = F.normalize(saliency + _LEAST_SALIENCY, p=1)
+        if self.texture is None or feature_map is None:
+            return Encoding(whole, cells, saliency, saliency[:, :0])
+        fine = self._fine_map(self.texture.source, heard, feature_map)
+        texture = self.texture(fine, saliency.unflatten(1, feature_map.shape[1:3]))
+        return Encoding(whole, cells, saliency, texture)
 
     def crop_centre(self, pixels: Tensor) -> Tensor:
         size = self.preprocessing.image_size
@@ -168,6 +184,7 @@ class Backbone(nn.Module):
         return self.origin.state() | {
             "preprocessing": asdict(self.preprocessing),
             "reading": asdict(self.reading),
+            "texture": self.texture and asdict(self.texture.source),
             "weights": dict(self.network.state_dict()),
         }
 
@@ -190,6 +207,7 @@ class Backbone(nn.Module):
         # Equal weights under other code (a user's forward, another timm) must not share a cache.
         content.update(whole.numpy().tobytes())
         content.update(f"{self.map_shape} {self.preprocessing.managed_colours}".encode())
+        content.update(f"{self.texture and self.texture.source}".encode())
         self.cache_name = content.hexdigest()
 
     def _attended(self, attention: Attention, outputs: Outputs) -> Tensor | None:
@@ -200,6 +218,19 @@ class Backbone(nn.Module):
             return None
         paid = attention.paid_by(reading.token, outputs[reading.cells or ""].shape[1])
         return None if paid is None else reading.arrange(paid).flatten(1)
+
+    def _fine_map(self, source: TextureSource, heard: list[Tensor], final: Tensor) -> Tensor:
+        """Give the (n, height, width, channels) map that the texture is of."""
+        if source.layer is None:
+            return final
+        (values,), reading = heard, self.reading
+        if values.ndim == 4:
+            fine = values.permute(0, 2, 3, 1) if reading.channels_first else values
+            fine = fine.transpose(1, 2) if reading.by_columns else fine
+        else:
+            fine = reading.arrange(values.mT if reading.channels_first else values)
+        # A transformer's tokens differ widely in length before its last normalisation.
+        return F.layer_norm(fine.float(), fine.shape[3:]) if self.is_transformer else fine
 
     def _normalise(self, pixels: Tensor) -> Tensor:
         return ((pixels - self.shift) * self.scale).permute(0, 3, 1, 2)

@@ -1,6 +1,7 @@
 """A backbone and a region layout: the differentiable path from pixels to a view."""
 
 import hashlib
+import math
 from typing import Literal
 
 import torch
@@ -18,14 +19,16 @@ class Encoder(nn.Module):
 
     Without a layout, the whole-image vector is the only region. A transformer's class token is
     joined to each of its regions, because its patch tokens alone say much less about the class.
+    A ``textured`` encoder puts the picture's texture after the regions, cut into rows like theirs.
     """
 
     pooling: Tensor
 
-    def __init__(self, backbone: Backbone, layout: Layout | None) -> None:
+    def __init__(self, backbone: Backbone, layout: Layout | None, textured: bool = False) -> None:
         super().__init__()
         self.backbone = backbone
         self.layout = layout
+        self.textured = textured and layout is not None and layout.has_texture
         if layout is None:
             return
         if backbone.map_shape is None:
@@ -60,7 +63,9 @@ class Encoder(nn.Module):
         if self.layout is None:
             return 1, backbone.n_features
         token = backbone.n_features if backbone.has_class_token else 0
-        return len(self.layout.boxes), backbone.n_channels + token
+        width = backbone.n_channels + token
+        n_values = backbone.texture.size if self.textured and backbone.texture else 0
+        return len(self.layout.boxes) + math.ceil(n_values / width), width
 
     def needs_cells(self, view: View) -> bool:
         return view == "regions" and self.layout is not None
@@ -83,8 +88,12 @@ class Encoder(nn.Module):
             regions = torch.cat([close, self._means(self.pooling[-n_last:], looks, 0)], dim=1)
         if self.backbone.has_class_token:
             token = whole.mean(1, keepdim=True).expand(-1, regions.shape[1], -1)
-            return torch.cat([regions, token], dim=2)
-        return regions
+            regions = torch.cat([regions, token], dim=2)
+        if not self.textured:
+            return regions
+        texture, width = looks.texture.mean(1), regions.shape[2]
+        rows = F.pad(texture, (0, -texture.shape[1] % width)).unflatten(1, (-1, width))
+        return torch.cat([regions, rows], dim=1)
 
     def _means(self, boxes: Tensor, looks: Encoding, look: int) -> Tensor:
         cells, shares = looks.cells[:, look].float(), boxes.expand(looks.cells.shape[0], -1, -1)

@@ -50,6 +50,8 @@ class Layout:
         "mean", or "salient" to weigh each cell by its saliency.
     zoom : Zoom or None
         With one, every layer but the last lies on a second, closer look.
+    has_texture : bool
+        Whether a head may read the whole picture's texture too. A user's boxes may hide a part.
     """
 
     boxes: tuple[Box, ...]
@@ -57,6 +59,7 @@ class Layout:
     grid: int = GRID
     pooling: str = "mean"
     zoom: Zoom | None = None
+    has_texture: bool = False
 
     def __post_init__(self) -> None:
         if len(self.boxes) > MAX_REGIONS:
@@ -86,7 +89,7 @@ def make_layout(regions: Any, n_layers: int, pooling: str = "mean", zoom: Any = 
         zoom = is_ours and n_layers > 1
     if zoom and len(layout.layer_sizes) == 1:
         raise ValueError("zoom=True needs two layers of regions or more: the last is not zoomed.")
-    return replace(layout, pooling=pooling, zoom=Zoom() if zoom else None)
+    return replace(layout, pooling=pooling, zoom=Zoom() if zoom else None, has_texture=is_ours)
 
 
 def _boxes(regions: Any, n_layers: int) -> Layout:

@@ -25,6 +25,7 @@ from extractors.networks.architectures import (
 from extractors.networks.backbone import Backbone, Preprocessing
 from extractors.networks.checkpoints import build_loaded, load_into_module, weights_in
 from extractors.networks.outputs import Reading
+from extractors.networks.texture import TextureSource
 from extractors.reading.images import digest
 
 type Weights = str | PathLike[str] | None
@@ -70,8 +71,9 @@ def restore_backbone(state: dict[str, Any]) -> Backbone:
             _check_shapes(family, size, weights)
             network = family.build(size)
         network.load_state_dict(weights)
-        reading = state["reading"]
-        return Backbone(network, preprocessing, origin, Reading(**reading) if reading else "plain")
+        reading = state["reading"] and Reading(**state["reading"])
+        texture = state["texture"] and TextureSource(**state["texture"])
+        return Backbone(network, preprocessing, origin, reading or "plain", texture)
     except Exception as error:  # timm checks few of its arguments
         raise ValueError(f"its backbone is no {family.name!r}: {gist(error)}") from error
 

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import normalize
+
+import crckit
+from crckit.graph import texture
+from crckit.graph.texture import TextureMember, weigh_texture
+from tests import tiny
+
+
+def rows(targets, signal, seed, width=200):
+    generator = torch.Generator().manual_seed(seed)
+    means = torch.randn(int(targets.max()) + 1, width, generator=generator)
+    return signal * means[targets] + torch.randn(len(targets), width, generator=generator)
+
+
+@given(st.integers(0, 1000), st.sampled_from([5, 30, 80]))
+def test_it_is_weighted_ridge_regression_for_any_shape(seed, width):
+    targets = torch.arange(30) % 3
+    textures, weights = rows(targets, 1, seed, width), 0.5 + targets / 2
+    unit = normalize(textures)
+    prepared = np.column_stack([normalize(unit - unit.mean(0)), np.ones(30)])
+    ridge = Ridge(0.1, fit_intercept=False).fit(prepared, np.eye(3)[targets], weights.numpy())
+
+    found = TextureMember.fit(0.5, 1.0, textures, targets, weights)(textures)
+
+    np.testing.assert_allclose(found, ridge.predict(prepared), atol=1e-3)
+
+
+@pytest.mark.parametrize("n_copies", [1, 3])
+@pytest.mark.parametrize(("own", "others", "least", "most"), [(0.3, 0, 0.7, 0.9), (0, 0.3, 0, 0.3)])
+def test_the_share_goes_to_what_tells_the_classes_apart(own, others, least, most, n_copies):
+    targets = torch.arange(100) % 5
+    parts = rows(targets, own, 0), rows(targets, others, 1), targets, torch.ones(100)
+
+    share, sharpness = weigh_texture(*(part.repeat_interleave(n_copies, 0) for part in parts))
+
+    assert least <= share <= most
+    assert sharpness > 3 if own else share * sharpness < 1
+
+
+def test_many_classes_keep_their_sharpness_in_a_sample(monkeypatch):
+    targets = torch.arange(600) % 60
+    parts = rows(targets, 0.4, 0), rows(targets, 0, 1), targets, torch.ones(600)
+    expected = weigh_texture(*parts)[1]
+    monkeypatch.setattr(texture, "_MOST_ROWS", 120)
+    monkeypatch.setattr(texture, "_MOST_CLASSES", 12)
+
+    assert weigh_texture(*parts)[1] == pytest.approx(expected, rel=0.35)
+
+
+def test_one_photo_of_each_class_gives_it_no_share():
+    targets = torch.arange(20)
+
+    assert weigh_texture(rows(targets, 1, 0), rows(targets, 1, 1), targets, torch.ones(20))[0] == 0
+
+
+@pytest.mark.parametrize("fine_tune", [False, True])
+def test_it_changes_the_predictions_and_is_saved(photos, tmp_path, fine_tune):
+    def fitted(share):
+        head = tiny.head("hiergat", fine_tune=fine_tune, texture_share=share)
+        return make_pipeline(tiny.regions(), head).fit(*photos)
+
+    model = fitted(0.9)
+    crckit.save(model, tmp_path / "model")
+    found = crckit.load(tmp_path / "model").predict_proba(photos[0])
+
+    assert model[-1].texture_share_ == 0.9
+    assert model.score(*photos) > 0.9
+    np.testing.assert_allclose(found, model.predict_proba(photos[0]), atol=1e-6)
+    assert not np.allclose(found, fitted(0).predict_proba(photos[0]), atol=1e-3)
+
+
+def test_a_plain_array_is_predicted_by_the_other_members_with_a_warning(photos):
+    features = tiny.regions().fit_transform(photos[0])
+    with_it, without = (
+        tiny.head("hiergat", fine_tune=False, texture_share=share).fit(features, photos[1])
+        for share in (0.5, 0)
+    )
+
+    with pytest.warns(UserWarning, match="holds no texture"):
+        found = with_it.predict_proba(np.asarray(features))
+
+    np.testing.assert_allclose(found, without.predict_proba(features), atol=1e-5)
+
+
+def test_a_share_that_is_asked_for_needs_a_texture():
+    head = tiny.head("hiergat", fine_tune=False, texture_share=0.5)
+
+    with pytest.raises(ValueError, match="needs a texture"):
+        head.fit(np.eye(8), np.arange(8) % 2)
