@@ -8,8 +8,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import normalize
 
 import crckit
-from crckit.graph import texture
-from crckit.graph.texture import TextureMember, weigh_texture
+from crckit.graph.texture import TextureMember, _sample, weigh_texture
 from tests import tiny
 
 
@@ -44,14 +43,14 @@ def test_the_share_goes_to_what_tells_the_classes_apart(own, others, least, most
     assert sharpness > 3 if own else share * sharpness < 1
 
 
-def test_many_classes_keep_their_sharpness_in_a_sample(monkeypatch):
-    targets = torch.arange(600) % 60
-    parts = rows(targets, 0.4, 0), rows(targets, 0, 1), targets, torch.ones(600)
-    expected = weigh_texture(*parts)[1]
-    monkeypatch.setattr(texture, "_MOST_ROWS", 120)
-    monkeypatch.setattr(texture, "_MOST_CLASSES", 12)
+@pytest.mark.parametrize(("n_classes", "each"), [(14, 40), (1000, 2), (1000, 50), (100, 500)])
+def test_a_sample_keeps_ten_rows_of_its_classes_or_all(n_classes, each):
+    targets = np.arange(n_classes * each) % n_classes
 
-    assert weigh_texture(*parts)[1] == pytest.approx(expected, rel=0.35)
+    sizes = np.unique(targets[_sample(targets)], return_counts=True)[1]
+
+    assert sizes.min() >= min(each, 10)
+    assert sizes.sum() == min(len(targets), 2048)
 
 
 def test_one_photo_of_each_class_gives_it_no_share():
