@@ -98,7 +98,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         return features.mean(1) if self.view == "regions" else features
 
     def widen(self, features: ImageFeatures) -> ImageFeatures:
-        """Ask an extractor for more than the plain view, as by ``features.with_texture()``."""
+        """Ask to be fitted on more than the plain view, as by ``features.with_texture()``."""
         return features
 
     def familiarity(self, features: Tensor) -> Tensor:
@@ -223,6 +223,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         """Check the training input, note what it is like, and give what :meth:`learn` takes."""
         if isinstance(X, ImageFeatures):
             self.n_features_in_ = math.prod(X.view_shape(self.view))
+            X = self.widen(X)
             self.extractor_fingerprint_ = X.encoder.fingerprint(self.view)
         else:
             self.extractor_fingerprint_ = None
@@ -239,8 +240,7 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             )
         self.layer_sizes_ = resolve_layer_sizes(getattr(self, "layer_sizes", None), X)
         self.photo_hashes_, self.held_out_, self.familiarity_ = hashes_after(X), None, None
-        is_lazy = isinstance(X, ImageFeatures)
-        return self.widen(X) if is_lazy else ArrayFeatures(X, self.layer_sizes_), targets
+        return X if isinstance(X, ImageFeatures) else ArrayFeatures(X, self.layer_sizes_), targets
 
     def _as_seen(self, features: Features) -> Features:
         """Give ``features`` as the fitted head sees them, such as through a tuned backbone."""
@@ -295,15 +295,15 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         check_is_fitted(self)
         if not isinstance(X, ImageFeatures) or self.extractor_fingerprint_ is None:
             return ArrayFeatures(self._checked_array(X, reset=False), self.layer_sizes_)
-        if X.encoder.fingerprint(self.view) != self.extractor_fingerprint_:
-            X = X.with_plain_means()  # what every head in a file of format 1 was fitted on
-            if X.encoder.fingerprint(self.view) != self.extractor_fingerprint_:
-                raise ValueError(
-                    f"This {type(self).__name__} was fitted behind a different extractor: the "
-                    "weights, image size or regions have changed. Use the extractor that it was "
-                    "fitted with, or fit it again."
-                )
-        return self._as_seen(self.widen(X))
+        # Every head in a file of format 1 was fitted on plain means.
+        for features in X, X.with_texture(), X.with_plain_means():
+            if features.encoder.fingerprint(self.view) == self.extractor_fingerprint_:
+                return self._as_seen(features)
+        raise ValueError(
+            f"This {type(self).__name__} was fitted behind a different extractor: the weights, "
+            "image size or regions have changed. Use the extractor that it was fitted with, or "
+            "fit it again."
+        )
 
     @standard_torch()
     def map_batches(

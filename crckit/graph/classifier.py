@@ -10,13 +10,13 @@ from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
 from crckit.base.head import LAYER_SIZES
-from crckit.base.inputs import Features
 from crckit.collaborative.dml import MAX_KERNEL_ROWS
 from crckit.graph.collaborator import Collaborator
-from crckit.graph.network import ARCHITECTURES, HierGAT, Parts, Trace
+from crckit.graph.network import ARCHITECTURES, HierGAT, Parts, Trace, regions_of, textures_of
 from crckit.graph.objective import GraphObjective, automatic_anchor
 from crckit.graph.texture import TextureMember, weigh_texture
 from crckit.training.head import TrainableHead
+from crckit.training.tuning import OUR_FRAMES
 from extractors.features.lazy_array import ImageFeatures
 from extractors.networks.encoder import View
 from extractors.runtime.devices import placed
@@ -113,8 +113,8 @@ class HierGATClassifier(TrainableHead):
     texture_share: float | str = parameter(
         'float or "auto"',
         "The share of the final logits that comes from the picture's texture, below 1. "
-        '"auto" is chosen on held-out rows. It is 0 for plain arrays and your own boxes, which '
-        "have no texture.",
+        '"auto" is chosen on held-out rows. Plain arrays and your own boxes have no texture, so '
+        "there it is 0.",
         default="auto",
     )
     anchor: float | str = parameter(
@@ -147,7 +147,7 @@ class HierGATClassifier(TrainableHead):
             check_number(name, getattr(self, name), zero=True, below=1, also=("auto",))
 
     def widen(self, features: ImageFeatures) -> ImageFeatures:
-        share = self.texture_share_ if hasattr(self, "texture_") else self.texture_share
+        share = self.texture_share
         is_on = self.architecture == "refined" if share == "auto" else share
         return features.with_texture() if is_on else features
 
@@ -176,7 +176,7 @@ class HierGATClassifier(TrainableHead):
         self, module: HierGAT, features: Tensor, targets: Tensor, weights: Tensor
     ) -> float:
         odds = module.initialize(features, targets, weights)
-        self.texture_ = self._texture_member(module.textures(features), features, targets, weights)
+        self.texture_ = self._texture_member(features, targets, weights)
         automatic = automatic_anchor(odds, len(targets) / len(self.classes_))
         anchor = automatic if self.anchor == "auto" else float(self.anchor)
         self.anchor_ = anchor if self.fine_tuned_ else 0.0
@@ -184,9 +184,9 @@ class HierGATClassifier(TrainableHead):
         return odds
 
     def _texture_member(
-        self, textures: Tensor, features: Tensor, targets: Tensor, weights: Tensor
+        self, features: Tensor, targets: Tensor, weights: Tensor
     ) -> TextureMember | None:
-        is_automatic = self.texture_share == "auto"
+        textures, is_automatic = self.set_aside(features), self.texture_share == "auto"
         if not textures.shape[1]:
             if self.texture_share and not is_automatic:
                 raise ValueError(
@@ -199,7 +199,7 @@ class HierGATClassifier(TrainableHead):
         return TextureMember.fit(share, sharpness, textures, targets, weights) if share else None
 
     def set_aside(self, features: Tensor) -> Tensor:
-        return self.module_.textures(features)
+        return textures_of(features, self.layer_sizes_)
 
     def learn_again(self, aside: Tensor, targets: Tensor, weights: Tensor) -> None:
         if old := self.texture_:  # tuned rows would flatter a new share and sharpness
@@ -207,7 +207,7 @@ class HierGATClassifier(TrainableHead):
 
     def summarise(self, features: Tensor) -> Tensor:
         """Give the mean of the regions, in which the last layer counts as much as the others."""
-        features, n_last = features[:, : sum(self.layer_sizes_)], self.layer_sizes_[-1]
+        features, n_last = regions_of(features, self.layer_sizes_), self.layer_sizes_[-1]
         last = features[:, -n_last:].mean(1)
         return (last + features[:, :-n_last].mean(1)) / 2 if self.layer_sizes_[1:] else last
 
@@ -237,24 +237,22 @@ class HierGATClassifier(TrainableHead):
         return self.texture_.share if self.texture_ else 0.0
 
     def logits(self, features: Tensor) -> Tensor:
-        logits = self.softening_ * self._blended(super().logits(features), features)
-        if self.texture_ and (textures := self.module_.textures(features)).shape[1]:
-            return placed(self.texture_, textures.device, textures.dtype).blend(logits, textures)
-        return logits
+        return self._blended(super().logits(features), features)
 
     def _blended(self, logits: Tensor, features: Tensor) -> Tensor:
-        member = self.collaborator_
-        return member.blend(logits, self.summarise(features)) if member else logits
-
-    def _checked_features(self, X: Any) -> Features:
-        features = super()._checked_features(X)
-        if not isinstance(features, ImageFeatures) and getattr(self, "texture_", None):
+        if self.collaborator_:
+            logits = self.softening_ * self.collaborator_.blend(logits, self.summarise(features))
+        if not self.texture_:
+            return logits
+        if (textures := self.set_aside(features)).shape[1]:
+            return placed(self.texture_, textures.device, textures.dtype).blend(logits, textures)
+        if features.any():  # MAPIE predicts a row of zeros to see that a head is fitted
             warnings.warn(
                 "A plain array holds no texture, so the head predicts without that member. Give "
                 "it the extractor's own output, or fit it with texture_share=0.",
-                stacklevel=2,
+                skip_file_prefixes=OUR_FRAMES,
             )
-        return features
+        return logits
 
     def embed(self, features: Tensor) -> Tensor:
         """Give the graph's representation: the mean of the regions after attention."""
@@ -279,12 +277,15 @@ class HierGATClassifier(TrainableHead):
         self.anchor_, self.softening_ = state["anchor"], state["softening"]
         member = state["collaborator"]
         self.collaborator_ = member and Collaborator.restore(**member)
-        self.texture_ = state["texture"] and TextureMember(**state["texture"])
+        self.texture_ = state["texture"] and TextureMember.restore(
+            len(self.classes_), **state["texture"]
+        )
 
     def trace(self, features: Tensor) -> Trace:
         """Look inside the fitted module, for a batch that :meth:`map_batches` gives."""
         return placed(self.module_, features.device, features.dtype).trace(features)
 
     def objective(self, module: HierGAT) -> GraphObjective:
-        blend = None if self.fine_tuned_ else self._blended  # a tuned head's member comes last
-        return GraphObjective(module, self.label_smoothing, self.anchor_, blend, self.texture_)
+        # A tuned head's other members are fitted after the last epoch.
+        blend, texture = (None, self.texture_) if self.fine_tuned_ else (self._blended, None)
+        return GraphObjective(module, self.label_smoothing, self.anchor_, blend, texture)

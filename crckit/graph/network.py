@@ -44,6 +44,15 @@ class Trace(NamedTuple):
     summary: Tensor  # (n, n_channels) from `HierGAT.summarise`
 
 
+def regions_of(features: Tensor, layer_sizes: Sequence[int]) -> Tensor:
+    """Leave out the rows of a texture, which may follow the regions."""
+    return features[:, : sum(layer_sizes)]
+
+
+def textures_of(features: Tensor, layer_sizes: Sequence[int]) -> Tensor:
+    return features[:, sum(layer_sizes) :].flatten(1)
+
+
 class HierGAT(nn.Module):
     """Attention within each layer of regions, MinCut pooling across them, and a gated read-out.
 
@@ -109,7 +118,7 @@ class HierGAT(nn.Module):
     @torch.no_grad()
     def initialize(self, regions: Tensor, targets: Tensor, weights: Tensor) -> float:
         """Fit the conditioner and the probe; give the probe's odds of being right, or 0."""
-        regions = self.regions(regions)
+        regions = regions_of(regions, self.layer_sizes)
         means = self._last_layer_mean(regions)
 
         def summaries(known: np.ndarray) -> Tensor:
@@ -123,13 +132,6 @@ class HierGAT(nn.Module):
         held_out = self.probe.fit(means, targets, weights, summaries)
         self.sharpness.fill_(held_out.sharpness)
         return held_out.odds
-
-    def regions(self, features: Tensor) -> Tensor:
-        """Leave out the rows of a texture, which may follow the regions."""
-        return features[:, : sum(self.layer_sizes)]
-
-    def textures(self, features: Tensor) -> Tensor:
-        return features[:, sum(self.layer_sizes) :].flatten(1)
 
     def summarise(self, regions: Tensor) -> Tensor:
         """Give each image one vector, of about unit length, from its last layer."""
@@ -147,7 +149,8 @@ class HierGAT(nn.Module):
         return members.mean(0) * (self.sharpness * spreads.amax(0) / spreads.mean(0))
 
     def trace(self, regions: Tensor) -> Trace:
-        parts, summary, regions = self.parts, self.summarise(regions), self.regions(regions)
+        regions = regions_of(regions, self.layer_sizes)
+        parts, summary = self.parts, self.summarise(regions)
         inputs = self.conditioner(regions, self.input_length) if parts.conditioning else regions
         if self.training and parts.noise:
             length: Tensor | float = _INPUT_LENGTH
@@ -166,4 +169,4 @@ class HierGAT(nn.Module):
         return Trace(nodes, assignment, votes, members, summary)
 
     def _last_layer_mean(self, regions: Tensor) -> Tensor:
-        return self.regions(regions)[:, -self.layer_sizes[-1] :].mean(1)
+        return regions_of(regions, self.layer_sizes)[:, -self.layer_sizes[-1] :].mean(1)

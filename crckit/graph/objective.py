@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from crckit.graph.layers import mincut_loss
-from crckit.graph.network import HierGAT
+from crckit.graph.network import HierGAT, textures_of
 from crckit.graph.texture import TextureMember
 from crckit.training.objective import Objective
 
@@ -24,8 +24,8 @@ class GraphObjective(Objective):
     """Each member's own cross-entropy, so that neither leans on the other, plus MinCut's losses.
 
     ``anchor`` weighs the squared distance from an image's summary to its frozen one. ``blend`` adds
-    the collaborative member to the logits of held-out rows. The ``texture`` member stays fixed,
-    so its loss moves the backbone alone.
+    the other members to the logits of held-out rows. The ``texture`` member stays fixed, so its
+    loss moves the backbone alone.
     """
 
     module: HierGAT
@@ -45,10 +45,7 @@ class GraphObjective(Objective):
 
     def logits(self, features: Tensor) -> Tensor:
         logits = self.module(features)
-        logits = self.blend(logits, features) if self.blend else logits
-        return (
-            self.texture.blend(logits, self.module.textures(features)) if self.texture else logits
-        )
+        return self.blend(logits, features) if self.blend else logits
 
     def start_from(self, frozen: Tensor) -> None:
         if self.anchor:
@@ -57,8 +54,9 @@ class GraphObjective(Objective):
     def forward(self, features: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
         trace = self.module.trace(features)
         losses = [self.cross_entropy(logits, targets) for logits in trace.members]
-        if self.texture and features.requires_grad:
-            loss = self.cross_entropy(self.texture(self.module.textures(features)), targets)
+        if self.texture:
+            logits = self.texture(textures_of(features, self.module.layer_sizes))
+            loss = self.cross_entropy(logits, targets)
             losses.append(_TEXTURE_WEIGHT * self.texture.share * loss)
         if self.anchor:
             drift = trace.summary - self.frozen_summaries[rows]

@@ -22,6 +22,7 @@ _SHARES = tuple(tenths / 10 for tenths in range(10))
 _MOST_ROWS, _MOST_CLASSES = 2048, 200
 _N_FOLDS, _LEAST_TRIALS = 32, 10
 _USUAL_SHARPNESS = 10.0  # when too few rows can be held out
+_SHARPNESS_BOUNDS = (0.0, 100.0)  # equal scores would ask for any
 _ROWS_AT_ONCE = 4096
 
 
@@ -33,7 +34,7 @@ class TextureMember(nn.Module):
 
     def __init__(self, share: float, sharpness: float, centre: Tensor, solution: Tensor) -> None:
         super().__init__()
-        self.share, self.sharpness = share, sharpness
+        self.share, self.sharpness = float(share), float(sharpness)
         self.register_buffer("centre", centre, persistent=False)  # a checkpoint needs neither
         self.register_buffer("solution", solution, persistent=False)
 
@@ -69,6 +70,13 @@ class TextureMember(nn.Module):
     def state(self) -> dict[str, Any]:
         return {"share": self.share, "sharpness": self.sharpness, **dict(self.named_buffers())}
 
+    @classmethod
+    def restore(cls, n_classes: int, **state: Any) -> Self:
+        member = cls(**state)
+        if member.solution.shape != (len(member.centre) + 1, n_classes) or not 0 < member.share < 1:
+            raise ValueError("its texture member does not fit its classes")
+        return member
+
 
 def weigh_texture(
     textures: Tensor, summaries: Tensor, targets: Tensor, weights: Tensor
@@ -78,7 +86,7 @@ def weigh_texture(
     A kernel on the ``summaries`` stands in for the other members, which are dear to refit.
     """
     some = _sample(targets.cpu().numpy())
-    textures, summaries, weights = textures[some], summaries[some], weights[some]
+    textures, summaries, weights = textures[some], summaries[some], _kept(weights, targets, some)
     targets = targets[some].unique(return_inverse=True)[1]
     folds, is_trial = _folds(summaries.cpu(), targets.cpu().numpy())
     if (n_trials := int(is_trial.sum())) < _LEAST_TRIALS:
@@ -89,7 +97,7 @@ def weigh_texture(
     scores = torch.stack([_left_out(it, targets, weights, folds)[is_trial] for it in kernels])
     smoothing = 1 / (n_trials + 2)  # or flawless trials would ask for certainty
     trials = targets[is_trial], F.normalize(weights[is_trial], p=1, dim=0), smoothing
-    sharpness, _ = fit_sharpness(scores, *trials)
+    sharpness, _ = fit_sharpness(scores, *trials, bounds=_SHARPNESS_BOUNDS)
     texture, rest = scores * sharpness[:, None, None]
 
     def loss(share: float) -> float:
@@ -102,6 +110,13 @@ def _sample(targets: np.ndarray) -> np.ndarray:
     """Of too many rows, leave out classes too: a few rows of each would halve the sharpness."""
     step = math.ceil(min((targets.max() + 1) / _MOST_CLASSES, len(targets) / _MOST_ROWS))
     return pick_evenly(targets, _MOST_ROWS, among=np.flatnonzero(targets % step == 0))
+
+
+def _kept(weights: Tensor, targets: Tensor, some: np.ndarray) -> Tensor:
+    """Give ``some`` rows weights under which each class keeps its part of the whole."""
+    own, labels = weights[some], targets[some]
+    factors = targets.bincount(weights)[labels] / labels.bincount(own)[labels].clamp(min=1e-30)
+    return own * factors * (len(some) / len(weights))
 
 
 def _centre(rows: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from extractors.runtime.devices import autocast, resolve_precision, solver_devic
 from extractors.runtime.repeatable import single_threaded
 
 _CALIBRATION_IMAGES = 32
-_OUR_FRAMES = str(Path(__file__).parents[1]), contextlib.__file__.removesuffix(".py")
+OUR_FRAMES = str(Path(__file__).parents[1]), contextlib.__file__.removesuffix(".py")
 
 
 def will_fine_tune(recipe: Recipe, features: Features) -> bool:
@@ -34,7 +34,7 @@ def will_fine_tune(recipe: Recipe, features: Features) -> bool:
     message = f"{type(recipe).__name__} cannot fine-tune: {problem}, or set fine_tune=False."
     if recipe.fine_tune != "auto":
         raise ValueError(message)
-    warnings.warn(message, skip_file_prefixes=_OUR_FRAMES)
+    warnings.warn(message, skip_file_prefixes=OUR_FRAMES)
     return False
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from dataclasses import astuple
 from typing import Literal
 
 import torch
@@ -51,6 +52,8 @@ class Encoder(nn.Module):
         described = f"({network!r}, {boxes}, {self.layer_sizes})"
         if layout and view == "regions" and (layout.zoom or layout.pooling != "mean"):
             described += str([layout.pooling, *(layout.zoom or ()), self.backbone.shows_attention])
+        if self.textured and view == "regions" and self.backbone.texture:
+            described += str(astuple(self.backbone.texture.source))
         return hashlib.sha256(described.encode()).hexdigest()
 
     def shape(self, view: View) -> tuple[int, ...]:

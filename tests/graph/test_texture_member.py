@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import normalize
 
 import crckit
-from crckit.graph.texture import TextureMember, _sample, weigh_texture
+from crckit.graph.texture import TextureMember, _kept, _sample, weigh_texture
 from tests import tiny
 
 
@@ -51,6 +53,39 @@ def test_a_sample_keeps_ten_rows_of_its_classes_or_all(n_classes, each):
 
     assert sizes.min() >= min(each, 10)
     assert sizes.sum() == min(len(targets), 2048)
+
+
+def test_a_sample_keeps_each_classs_part_of_the_weight():
+    targets = torch.tensor([0] * 9000 + [1] * 100)
+    weights, some = torch.where(targets == 0, 1.0, 45.0), _sample(targets.numpy())
+
+    totals = targets[some].bincount(_kept(weights, targets, some))
+
+    assert totals[0] / totals[1] == pytest.approx(2, rel=1e-3)
+
+
+def test_blank_textures_do_not_drown_the_other_members():
+    targets = torch.arange(30) % 3
+
+    _, sharpness = weigh_texture(torch.zeros(30, 8), rows(targets, 1, 0), targets, torch.ones(30))
+
+    assert sharpness <= 100
+
+
+def test_a_file_whose_member_has_other_classes_is_refused():
+    state = TextureMember(0.5, 1, torch.zeros(4), torch.zeros(5, 1)).state()
+
+    with pytest.raises(ValueError, match="does not fit"):
+        TextureMember.restore(3, **state)
+
+
+def test_the_same_boxes_without_a_texture_are_refused(photos):
+    extractor = tiny.regions().fit()
+    head = tiny.head("hiergat", fine_tune=False).fit(extractor.transform(photos[0]), photos[1])
+    extractor.layout_ = replace(extractor.layout_, has_texture=False)
+
+    with pytest.raises(ValueError, match="different extractor"):
+        head.predict(extractor.transform(photos[0]))
 
 
 def test_one_photo_of_each_class_gives_it_no_share():
