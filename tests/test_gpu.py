@@ -72,7 +72,9 @@ def test_replayed_steps_train_as_the_cpus_do(photos, optimizer):
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_replayed_steps_follow_the_batches_and_resume(photos, tmp_path, monkeypatch, precision):
     def fitted(**options):
-        head = tiny.head("hiergat", batch_statistics=True, max_epochs=3, **options)
+        head = tiny.head(
+            "hiergat", batch_statistics=True, texture_share=0.5, max_epochs=3, **options
+        )
         return make_pipeline(tiny.regions(precision=precision), head).fit(*photos)
 
     expected = fitted().predict_proba(photos[0])
