@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -91,7 +91,9 @@ class Texture(nn.Module):
 
     def forward(self, feature_map: Tensor, saliency: Tensor) -> Tensor:
         """``saliency`` is (n, rows, columns), on a grid of any size."""
-        with torch.autocast(feature_map.device.type, enabled=False):
+        kind = feature_map.device.type
+        has_autocast = torch.amp.is_autocast_available(kind)
+        with torch.autocast(kind, enabled=False) if has_autocast else nullcontext():
             shares = F.interpolate(saliency[:, None], feature_map.shape[1:3], mode="bilinear")
             shares = F.normalize(shares.flatten(1), p=1)[:, :, None]
             cells = feature_map.flatten(1, 2).float() @ self.projection

@@ -43,13 +43,13 @@ def test_dinov2_trains_end_to_end(pets):
 
 
 def test_fine_tuning_beats_the_probe(pets):
-    # Ten breeds at half the usual size keep this to about a minute.
+    # Ten breeds, half the usual size and two epochs keep this under a minute.
     training, testing = (
         [values[:200] for values in load_images(pets / part)] for part in ("train", "test")
     )
     extractor = RegionFeatures(backbone="resnet18.a1_in1k", image_size=112)
     probe = make_pipeline(extractor, crckit.ProbeClassifier()).fit(*training)
 
-    model = tunes(extractor, HierGATClassifier(), *training)
+    model = tunes(extractor, HierGATClassifier(max_epochs=2, head_dim=64), *training)
 
     assert model.score(*testing) > probe.score(*testing)

@@ -67,7 +67,7 @@ def test_the_map_is_found_however_it_is_packed(name, patch):
     images = ((PIXELS - backbone.shift) * backbone.scale).permute(0, 3, 1, 2)
     _, tokens, token = Packing(lambda *parts: parts, patch)(images)
 
-    whole, cells, _ = backbone(PIXELS)
+    whole, cells, *_ = backbone(PIXELS)
 
     assert backbone.map_shape == (32 // patch[0], 32 // patch[1])
     assert backbone.has_class_token == (name in WITH_TOKEN)
@@ -135,7 +135,7 @@ def test_the_cells_of_timm_networks_follow_the_picture(name, options):
 def test_an_encoder_without_a_head_gives_the_mean_of_its_map():
     network = timm.create_model("qwen3_vit_88m_enc", depth=1)
 
-    whole, cells, _ = load_backbone(network, None, 32, 0)(PIXELS)
+    whole, cells, *_ = load_backbone(network, None, 32, 0)(PIXELS)
 
     assert cells.shape[1] == 4
     torch.testing.assert_close(whole, cells.mean(1))
