@@ -296,7 +296,8 @@ class Head(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         if not isinstance(X, ImageFeatures) or self.extractor_fingerprint_ is None:
             return ArrayFeatures(self._checked_array(X, reset=False), self.layer_sizes_)
         # Every head in a file of format 1 was fitted on plain means.
-        for features in X, X.with_texture(), X.with_plain_means():
+        for variant in (lambda: X), X.with_texture, X.with_plain_means:
+            features = variant()
             if features.encoder.fingerprint(self.view) == self.extractor_fingerprint_:
                 return self._as_seen(features)
         raise ValueError(
