@@ -13,6 +13,7 @@ from crckit.collaborative.layer import CollaborativeLayer
 from crckit.collaborative.metric import Metric
 from crckit.collaborative.selection import LEAST_WEIGHT
 from crckit.training.objective import Objective
+from crckit.training.probe import Probe
 
 SOLVES_PER_EPOCH = 16
 SOFTENING = 0.5  # of the calibrated sharpness: images that are already right then still teach
@@ -22,11 +23,16 @@ class FeatureBank(nn.Module):
     """The latest unit vector of each training image, and the classifier that they make.
 
     Every batch leaves its vectors here, so keeping the dictionary fresh costs no extra pass.
+    The ``probe`` only helps to tune the backbone, and is no part of the classifier.
     """
 
     rows: Tensor
     targets: Tensor
     weights: Tensor
+
+    def __init__(self, probe: Probe | None) -> None:
+        super().__init__()
+        self.probe = probe
 
     def fill(self, rows: Tensor, targets: Tensor, weights: Tensor, frozen: Coder) -> None:
         """Start from the ``frozen`` classifier's features, settings and temperature."""
@@ -83,7 +89,8 @@ class BankObjective(Objective):
         if self._loss == "reconstruction":
             return bank.layer.cost(bank.whitened(features), rows)
         has_classmates = bank.targets.bincount()[targets] > 1
-        return self.cross_entropy(bank(features, rows), targets) * has_classmates
+        loss = self.cross_entropy(bank(features, rows), targets) * has_classmates
+        return loss + self.cross_entropy(bank.probe(features), targets) if bank.probe else loss
 
     def after_step(self, features: Tensor, rows: Tensor) -> None:
         # A step that diverges must reach the loop's own check, not a solve.

@@ -27,6 +27,7 @@ from crckit.collaborative.selection import TEST_TRIALS, fit_coders
 from crckit.collaborative.solvers import cheapest_form
 from crckit.collaborative.whitened import WhitenedHead
 from crckit.training.head import TrainableHead
+from crckit.training.probe import Probe
 from crckit.training.tuning import will_fine_tune
 from extractors.features.lazy_array import ImageFeatures
 from extractors.runtime.parameters import estimator, parameter, same_as
@@ -105,6 +106,12 @@ class MetricLearningHead(WhitenedHead):
         "paper's J, which holds no labels and so lets the classes collapse.",
         default="discriminative",
     )
+    probe: bool = parameter(
+        "bool",
+        "Add a linear probe's cross-entropy to the discriminative loss, which alone tunes a "
+        "backbone less well. The probe is then dropped.",
+        default=True,
+    )
 
     @classmethod
     def paper(cls, **parameters: Any) -> Self:
@@ -124,6 +131,7 @@ class MetricLearningHead(WhitenedHead):
         check_count("max_iter", self.max_iter)
         check_option("metric", self.metric, *SHARES)
         check_option("loss", self.loss, "discriminative", "reconstruction")
+        check_option("probe", self.probe, True, False)
         check_number("metric_share", self.metric_share, zero=True, also=("auto",))
         if self.metric_share != "auto" and float(self.metric_share) > 1:
             raise ValueError(f"metric_share must be at most 1; got {self.metric_share!r}.")
@@ -163,11 +171,14 @@ class MetricLearningHead(WhitenedHead):
         self._keep(outcome)
 
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> FeatureBank:
-        return FeatureBank()
+        has_probe = self.probe and self.loss == "discriminative"
+        return FeatureBank(Probe(shape[0], n_classes) if has_probe else None)
 
     def initialize(
         self, module: FeatureBank, features: Tensor, targets: Tensor, weights: Tensor
     ) -> float | None:
+        if module.probe:
+            module.probe.fit(features, targets, weights)
         labels = targets.cpu().numpy()
         # These hold the class weights too, and average one; the penalty is for the user's scale.
         weights = weights * (1 if self.row_weights_ is None else self.row_weights_.mean())

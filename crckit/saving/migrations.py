@@ -110,7 +110,9 @@ def _collaborative_parameters_1(parameters: dict[str, Any]) -> dict[str, Any]:
         changed["class_weight"] = "balanced" if is_searched else None
     if parameters["fit_intercept"] == "auto" and not is_searched:
         changed["fit_intercept"] = False
-    return changed | ({"metric": "residual"} if "metric_share" in parameters else {})
+    return changed | (
+        {"metric": "residual", "probe": False} if "metric_share" in parameters else {}
+    )
 
 
 _MIGRATIONS: list[Callable[[Any], Any]] = [_from_1]

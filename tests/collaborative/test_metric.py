@@ -162,6 +162,25 @@ def test_the_validation_score_is_near_chance_on_random_labels():
     assert len(head.familiarity_.unseen) == len(head.held_rows_)  # which set its threshold
 
 
+@pytest.mark.parametrize("name", ["dml-crc", "dml-procrc"])
+def test_the_probe_tunes_the_backbone_on_photos_without_classmates(photos, name):
+    def moves(**options):
+        head = tiny.head(name, weight_decay=0, **options)
+        model = make_pipeline(tiny.whole(), head).fit(photos[0][::10], photos[1][::10])
+        return not torch.equal(*(next(step.backbone_.parameters()) for step in model))
+
+    assert moves()
+    assert not moves(probe=False)
+
+
+def test_the_papers_loss_has_no_probe(photos):
+    def history(probe):
+        head = DMLCRCClassifier.paper(max_epochs=1, probe=probe, random_state=0)
+        return make_pipeline(tiny.whole(), head).fit(*photos)[-1].history_
+
+    assert history(True) == history(False)
+
+
 def test_a_solve_too_large_for_memory_is_refused_before_tuning(monkeypatch):
     images, labels = np.zeros((3000, 8, 8, 3), np.uint8), np.arange(3000) % 2
     monkeypatch.setattr("crckit.collaborative.solvers.free_memory", lambda device: 10**6)
