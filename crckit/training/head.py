@@ -209,10 +209,10 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
         parts = [(self.summarise(batch), self.set_aside(batch).clone()) for batch in batches]
         summaries, aside = map(torch.cat, zip(*parts, strict=True))
         self._use_summaries(summaries, targets, unseen, hold_out, device)
-        rows = Examples.of(aside, targets, self._weights(targets)[1])
-        rows = rows[np.setdiff1d(np.arange(len(targets)), unseen if hold_out else [])]
+        rows = np.setdiff1d(np.arange(len(targets)), unseen if hold_out else [])
+        weights = torch.as_tensor(self._weights(targets)[1][rows]).float()
         with single_threaded():
-            self.learn_again(aside[rows.positions], rows.targets, rows.weights)
+            self.learn_again(aside[rows], torch.as_tensor(targets[rows]), weights)
 
     def _weights(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give each class's weight, and each row's."""
