@@ -56,6 +56,11 @@ def _frozen_pass(name: str, device: str) -> peers.Pass:
     return lambda paths: fitted.transform(paths).view("whole")
 
 
+def _graph_pass(name: str, device: str) -> peers.Pass:
+    fitted = crckit.RegionFeatures(peers.timm_model(name), device=device, cache=None).fit()
+    return lambda paths: fitted.transform(paths).with_texture().view("regions")
+
+
 def _whole_and_steady(set_up: Callable[[], peers.Pass], images: np.ndarray) -> tuple[Run, float]:
     """Time a pass with its set-up, and give the images a second after the first few."""
     ready = timed(set_up)
@@ -67,14 +72,16 @@ def _whole_and_steady(set_up: Callable[[], peers.Pass], images: np.ndarray) -> t
 def features(
     data: Path, device: str, names: tuple[str, ...] = (*LARGE, RESNET), n_photos: int = N_PHOTOS
 ) -> None:
-    """Time one frozen pass in each runtime."""
+    """Time one frozen pass in each runtime, and what the graph head asks for instead."""
     n_photos = FIRST_PHOTOS * max(2, n_photos // FIRST_PHOTOS)  # so that no batch is short
     images = crckit.load_images(data / "train")[0][:n_photos]
     if len(images) < n_photos:
         raise ValueError(f"{data / 'train'} has {len(images)} photos, fewer than {n_photos}.")
     for name in names:
         ours, our_rate = _whole_and_steady(partial(_frozen_pass, name, device), images)
-        for baseline, set_up in _runtimes(name, device).items():
+        others = _runtimes(name, device)
+        others["crckit's two looks, for the graph head"] = partial(_graph_pass, name, device)
+        for baseline, set_up in others.items():
             theirs, rate = _whole_and_steady(set_up, images)
             check = f"steady {rate:.3g} and {our_rate:.3g} images/s"
             report(f"Features of {n_photos} photos, {name}", baseline, theirs, ours, check)
