@@ -14,6 +14,7 @@ from crckit import clear_cache, load_images
 from extractors.features import lazy_array
 from extractors.reading import decoding
 
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or each worker's idle threads slow the others
 matplotlib.use("Agg")
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
