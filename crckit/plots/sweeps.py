@@ -221,6 +221,7 @@ class Ranking:
         for ax in (scores, times):
             ax.set_ylim(self.height, 0)
             ax.tick_params(left=False)
+            ax.locator_params(axis="x", nbins=5)  # the names leave these panels narrow
             ax.grid(axis="x", alpha=0.3)
 
 
