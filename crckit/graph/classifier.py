@@ -335,6 +335,6 @@ class HierGATClassifier(TrainableHead):
         return placed(self.module_, features.device, features.dtype).trace(features)
 
     def objective(self, module: HierGAT) -> GraphObjective:
-        # A tuned head's other members are fitted after the last epoch.
+        # A tuned head's DML-CRC is fitted after the last epoch.
         blend, texture = (None, self.texture_) if self.fine_tuned_ else (self._blended, None)
         return GraphObjective(module, self.label_smoothing, self.anchor_, blend, texture)

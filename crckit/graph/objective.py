@@ -24,8 +24,8 @@ class GraphObjective(Objective):
     """Each member's own cross-entropy, so that neither leans on the other, plus MinCut's losses.
 
     ``anchor`` weighs the squared distance from an image's summary to its frozen one. ``blend`` adds
-    the other members to the logits of held-out rows. The ``texture`` member stays fixed, so its
-    loss moves the backbone alone.
+    the other members to the logits of held-out rows. A ``texture`` member is blended in too; it
+    stays fixed, so its loss moves the backbone alone.
     """
 
     module: HierGAT
@@ -45,6 +45,8 @@ class GraphObjective(Objective):
 
     def logits(self, features: Tensor) -> Tensor:
         logits = self.module(features)
+        if self.texture:
+            return self.texture.blend(logits, textures_of(features, self.module.layer_sizes))
         return self.blend(logits, features) if self.blend else logits
 
     def start_from(self, frozen: Tensor) -> None:

@@ -61,8 +61,8 @@ class TrainableHead(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Recipe, H
     history_ : list of dict
         Each epoch's ``loss`` and ``learning_rate``; with ``X_val`` or early stopping,
         ``validation_loss`` and ``validation_accuracy`` too. The losses are weighted by class.
-        A tuned graph head's DML-CRC and texture members are fitted after the last epoch, so they
-        show only in ``held_out_``.
+        After the last epoch, a tuned graph head fits its DML-CRC and solves its texture member
+        again, which shows only in ``held_out_``.
     """
 
     starts_on_device: ClassVar[bool] = False

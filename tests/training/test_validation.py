@@ -67,6 +67,18 @@ def test_raw_images_and_routed_ones_give_the_same_tuned_model(split):
     assert len(raw[-1].familiarity_.unseen) == 15
 
 
+def test_a_tuned_graph_heads_texture_counts_in_each_epochs_score(split):
+    images, labels, X_val, y_val = split
+    # At this rate the backbone stays put, so solving the texture again changes nothing.
+    head = tiny.head("hiergat", learning_rate=1e-9, texture_share=0.9, collaborative_share=0)
+
+    head.fit(tiny.regions().fit_transform(images), labels, X_val=X_val, y_val=y_val)
+
+    expected = log_loss(y_val, head.held_out_.probabilities)
+    assert head.fine_tuned_
+    assert head.history_[-1]["validation_loss"] == pytest.approx(expected, rel=0.01)
+
+
 def test_training_photos_do_not_count_as_held_out(photos, split):
     head = tiny.head("linear", fine_tune=False)
     with pytest.warns(UserWarning, match="15 of the 30 photos in X_val"):
