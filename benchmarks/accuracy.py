@@ -74,8 +74,7 @@ def main(
             is_tuned = getattr(head, "fine_tuned_", False)
             label = f"{name}, {'tuned' if is_tuned else 'frozen'}, seed {seed}"
             label += f", metric share {head.metric_share_}" if "dml" in name else ""
-            if name == "hiergat":
-                label += f", texture share {head.texture_share_}, {head.n_parts_} parts"
+            label += f", texture share {head.texture_share_}" if name == "hiergat" else ""
             report(label, model, test[0], time.perf_counter() - start)
             if is_tuned and name == "linear":
                 crc = crckit.CRCClassifier().fit(model.transform(images), labels)

@@ -32,7 +32,6 @@ DEPARTURES: dict[str, tuple[Any, Any]] = {
     "extractor__pooling": ("mean", "auto"),
     "extractor__zoom": (False, "auto"),
     "head__texture_share": (0, "auto"),
-    "head__n_parts": (0, "auto"),
 }
 
 

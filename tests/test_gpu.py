@@ -73,7 +73,7 @@ def test_replayed_steps_train_as_the_cpus_do(photos, optimizer):
 def test_replayed_steps_follow_the_batches_and_resume(photos, tmp_path, monkeypatch, precision):
     def fitted(**options):
         head = tiny.head(
-            "hiergat", batch_statistics=True, texture_share=0.5, n_parts=4, max_epochs=3, **options
+            "hiergat", batch_statistics=True, texture_share=0.5, max_epochs=3, **options
         )
         return make_pipeline(tiny.regions(precision=precision), head).fit(*photos)
 

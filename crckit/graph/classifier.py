@@ -10,28 +10,20 @@ from torch import Tensor
 
 from crckit.base.checks import check_count, check_number, check_option
 from crckit.base.head import LAYER_SIZES
-from crckit.base.inputs import Features
-from crckit.base.labels import pick_evenly
 from crckit.collaborative.dml import MAX_KERNEL_ROWS
 from crckit.graph.collaborator import Collaborator
-from crckit.graph.network import ARCHITECTURES, HierGAT, Switches, Trace, regions_of, textures_of
+from crckit.graph.network import ARCHITECTURES, HierGAT, Parts, Trace, regions_of, textures_of
 from crckit.graph.objective import GraphObjective, automatic_anchor
 from crckit.graph.texture import TextureMember, weigh_texture
 from crckit.training.head import TrainableHead
 from crckit.training.tuning import OUR_FRAMES
 from extractors.features.lazy_array import ImageFeatures
 from extractors.networks.encoder import View
-from extractors.networks.parts import MOST_PARTS, Parts
 from extractors.runtime.devices import placed
 from extractors.runtime.parameters import estimator, parameter
 
 _COLLABORATIVE_SHARE = 0.5
-_USUAL_PARTS, _PHOTOS_FOR_PARTS = 64, 128
 _SWITCH = '"auto" or bool'
-_NEEDS_TEXTURE = (
-    "{} needs a texture, which only an extractor's own layout of regions has. Put the head "
-    "straight after one."
-)
 _PAPER: dict[str, Any] = {
     "architecture": "paper",
     "optimizer": "sgd",
@@ -60,7 +52,6 @@ class HierGATClassifier(TrainableHead):
     anchor_ : float
         0 if the backbone was frozen.
     collaborative_share_, texture_share_ : float
-    n_parts_ : int
     softening_ : float
         The factor on a tuned head's logits, but for the texture's; at most 1.
 
@@ -90,7 +81,7 @@ class HierGATClassifier(TrainableHead):
     )
     architecture: str = parameter(
         '"refined" or "paper"',
-        'What "auto" means in the next nine parameters: on, or off as in the paper, whose model '
+        'What "auto" means in the next eight parameters: on, or off as in the paper, whose model '
         "loses to a linear probe.",
         default="refined",
     )
@@ -126,13 +117,6 @@ class HierGATClassifier(TrainableHead):
         "there it is 0.",
         default="auto",
     )
-    n_parts: int | str = parameter(
-        'int or "auto"',
-        "Clusters of the map's cells, each pooled apart and read beside the texture; at most "
-        f'{MOST_PARTS}. "auto" is {_USUAL_PARTS} on a frozen transformer with a class token, for '
-        f"up to {MAX_KERNEL_ROWS:,} rows, and otherwise 0.",
-        default="auto",
-    )
     anchor: float | str = parameter(
         'float or "auto"',
         "How strongly fine-tuning holds an image's features to its frozen ones; 0 lets them go. "
@@ -161,41 +145,11 @@ class HierGATClassifier(TrainableHead):
             check_number(name, getattr(self, name), zero=True, also=("auto",))
         for name in ("collaborative_share", "texture_share"):
             check_number(name, getattr(self, name), zero=True, below=1, also=("auto",))
-        check_count("n_parts", self.n_parts, 0, also=("auto",))
-        if self.n_parts != "auto" and int(self.n_parts) > MOST_PARTS:
-            raise ValueError(f"n_parts must be at most {MOST_PARTS}; got {self.n_parts!r}.")
 
     def widen(self, features: ImageFeatures) -> ImageFeatures:
         share = self.texture_share
         is_on = self.architecture == "refined" if share == "auto" else share
         return features.with_texture() if is_on else features
-
-    def _take_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Features, np.ndarray]:
-        features, targets = super()._take_rows(X, y, sample_weight)
-        self.parts_ = self._find_parts(features, targets)
-        return self._with_parts(features), targets
-
-    def _find_parts(self, features: Features, targets: np.ndarray) -> Parts | None:
-        n_parts = self.n_parts
-        if not (isinstance(features, ImageFeatures) and features.encoder.textured):
-            if n_parts not in ("auto", 0):
-                problem = _NEEDS_TEXTURE.format(f"n_parts={n_parts!r}")
-                raise ValueError(f"{problem} Its texture_share must not be 0.")
-            return None
-        if n_parts == "auto":
-            is_frozen = not self.fine_tune or self.trainable_stages == 0
-            # A convolutional network's last map is too coarse to add to its texture.
-            gains = features.encoder.backbone.shows_attention and len(targets) <= MAX_KERNEL_ROWS
-            n_parts = _USUAL_PARTS * (self.architecture == "refined" and is_frozen and gains)
-        if not n_parts:
-            return None
-        return features[pick_evenly(targets, _PHOTOS_FOR_PARTS)].find_parts(int(n_parts))
-
-    def _with_parts(self, features: Features) -> Features:
-        return features.with_parts(self.parts_) if isinstance(features, ImageFeatures) else features
-
-    def _as_seen(self, features: Features) -> Features:
-        return super()._as_seen(self._with_parts(features))
 
     def build_module(self, shape: tuple[int, ...], n_classes: int) -> HierGAT:
         return HierGAT(
@@ -207,16 +161,16 @@ class HierGATClassifier(TrainableHead):
             n_clusters=self.n_clusters,
             aggregation=self.aggregation,
             attention_dropout=self.attention_dropout,
-            **self._switches()._asdict(),
+            **self._parts()._asdict(),
         )
 
-    def _switches(self) -> Switches:
-        given = {name: getattr(self, name) for name in Switches._fields}
+    def _parts(self) -> Parts:
+        given = {name: getattr(self, name) for name in Parts._fields}
         chosen = {name: value for name, value in given.items() if value != "auto"}
         return ARCHITECTURES[self.architecture]._replace(**chosen)
 
     def _is_as_fitted(self) -> bool:
-        return super()._is_as_fitted() and self._switches() == self.module_.switches
+        return super()._is_as_fitted() and self._parts() == self.module_.parts
 
     def initialize(
         self, module: HierGAT, features: Tensor, targets: Tensor, weights: Tensor
@@ -235,7 +189,10 @@ class HierGATClassifier(TrainableHead):
         textures, is_automatic = self.set_aside(features), self.texture_share == "auto"
         if not textures.shape[1]:
             if self.texture_share and not is_automatic:
-                raise ValueError(_NEEDS_TEXTURE.format(f"texture_share={self.texture_share!r}"))
+                raise ValueError(
+                    f"texture_share={self.texture_share!r} needs a texture, which only an "
+                    "extractor's own layout of regions has. Put the head straight after one."
+                )
             return None
         share, sharpness = weigh_texture(textures, self.summarise(features), targets, weights)
         share = share if is_automatic else float(self.texture_share)
@@ -279,10 +236,6 @@ class HierGATClassifier(TrainableHead):
     def texture_share_(self) -> float:
         return self.texture_.share if self.texture_ else 0.0
 
-    @property
-    def n_parts_(self) -> int:
-        return len(self.parts_.centres) if self.parts_ and self.texture_ else 0
-
     def logits(self, features: Tensor) -> Tensor:
         return self._blended(super().logits(features), features)
 
@@ -317,7 +270,6 @@ class HierGATClassifier(TrainableHead):
             "softening": self.softening_,
             "collaborator": member,
             "texture": self.texture_ and self.texture_.state(),
-            "parts": self.parts_ and self.parts_.state(),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -328,7 +280,6 @@ class HierGATClassifier(TrainableHead):
         self.texture_ = state["texture"] and TextureMember.restore(
             len(self.classes_), **state["texture"]
         )
-        self.parts_ = state["parts"] and Parts(**state["parts"])
 
     def trace(self, features: Tensor) -> Trace:
         """Look inside the fitted module, for a batch that :meth:`map_batches` gives."""

@@ -17,7 +17,7 @@ _INPUT_LENGTH = 7.0  # it sets the first layer's pace, and much longer inputs ov
 _LEAST_SPREAD = 1e-6
 
 
-class Switches(NamedTuple):
+class Parts(NamedTuple):
     """The switches of :class:`HierGATClassifier` that shape its network."""
 
     attention: bool = True
@@ -29,8 +29,8 @@ class Switches(NamedTuple):
 
 
 ARCHITECTURES = {
-    "paper": Switches(),
-    "refined": Switches(conditioning=True, noise=0.04, skip=True, average=True, probe=True),
+    "paper": Parts(),
+    "refined": Parts(conditioning=True, noise=0.04, skip=True, average=True, probe=True),
 }
 
 
@@ -68,8 +68,8 @@ class HierGAT(nn.Module):
     n_classes : int
     n_heads, head_dim, n_clusters, aggregation, attention_dropout, architecture
         See :class:`HierGATClassifier`.
-    **switches
-        Its ``attention``, ``conditioning``, ``noise``, ``skip``, ``average`` and
+    **parts
+        Its switches ``attention``, ``conditioning``, ``noise``, ``skip``, ``average`` and
         ``probe``, where they differ from the architecture's.
 
     Examples
@@ -93,11 +93,11 @@ class HierGAT(nn.Module):
         aggregation: str = "concat",
         attention_dropout: float = 0.2,
         architecture: str = "refined",
-        **switches: Any,
+        **parts: Any,
     ) -> None:
         super().__init__()
         self.layer_sizes = tuple(layer_sizes)
-        self.switches = ARCHITECTURES[architecture]._replace(**switches)
+        self.parts = ARCHITECTURES[architecture]._replace(**parts)
         concat = aggregation == "concat"
         width = n_heads * head_dim if concat else head_dim
         self.attention = nn.ModuleList(
@@ -106,10 +106,10 @@ class HierGAT(nn.Module):
         )
         self.assign = nn.Linear(width, n_clusters)
         self.readout = GatedReadout(width, n_classes)
-        if self.switches.conditioning:
+        if self.parts.conditioning:
             self.register_buffer("input_length", torch.tensor(_INPUT_LENGTH))
             self.conditioner = Conditioner(n_channels)
-        if self.switches.probe:
+        if self.parts.probe:
             self.register_buffer("sharpness", torch.ones(()))
             self.probe = Probe(n_channels, n_classes)
             for parameter in self.readout.value.parameters():
@@ -122,11 +122,11 @@ class HierGAT(nn.Module):
         means = self._last_layer_mean(regions)
 
         def summaries(known: np.ndarray) -> Tensor:
-            if self.switches.conditioning:
+            if self.parts.conditioning:
                 self.conditioner.fit(regions, means[known], targets[known])
             return self.summarise(regions)
 
-        if not self.switches.probe:
+        if not self.parts.probe:
             summaries(np.arange(len(targets)))
             return 0.0
         held_out = self.probe.fit(means, targets, weights, summaries)
@@ -137,12 +137,12 @@ class HierGAT(nn.Module):
         """Give each image one vector, of about unit length, from its last layer."""
         mean = self._last_layer_mean(regions)
         with torch.autocast(regions.device.type, enabled=False):
-            return self.conditioner(mean) if self.switches.conditioning else F.normalize(mean)
+            return self.conditioner(mean) if self.parts.conditioning else F.normalize(mean)
 
     def forward(self, regions: Tensor) -> Tensor:
         """Map (n, n_regions, n_channels) to (n, n_classes) logits."""
         members = torch.stack(self.trace(regions).members)
-        if not self.switches.probe:
+        if not self.parts.probe:
             return members[0]
         # After few steps the graph is still timid, which must not dilute the probe's confidence.
         spreads = members.std(2, keepdim=True).clamp(min=_LEAST_SPREAD)
@@ -150,22 +150,22 @@ class HierGAT(nn.Module):
 
     def trace(self, regions: Tensor) -> Trace:
         regions = regions_of(regions, self.layer_sizes)
-        switches, summary = self.switches, self.summarise(regions)
-        inputs = self.conditioner(regions, self.input_length) if switches.conditioning else regions
-        if self.training and switches.noise:
+        parts, summary = self.parts, self.summarise(regions)
+        inputs = self.conditioner(regions, self.input_length) if parts.conditioning else regions
+        if self.training and parts.noise:
             length: Tensor | float = _INPUT_LENGTH
-            if not switches.conditioning:
+            if not parts.conditioning:
                 length = inputs.detach().norm(dim=2, keepdim=True).mean(1, keepdim=True)
             # One draw for all of an image's regions, or pooling would undo it.
             draws = torch.randn_like(inputs[:, :1], generator=own_generator.get())
-            inputs = inputs + draws * (switches.noise * length)
+            inputs = inputs + draws * (parts.noise * length)
         layers = zip(self.attention, inputs.split(list(self.layer_sizes), dim=1), strict=True)
-        attended = [attend(layer, switches.skip, switches.attention) for attend, layer in layers]
+        attended = [attend(layer, parts.skip, parts.attention) for attend, layer in layers]
         nodes = F.elu(torch.cat(attended, dim=1))
         assignment = self.assign(nodes).to(regions.dtype).softmax(2)
-        shares = assignment / assignment.shape[1] if switches.average else assignment
+        shares = assignment / assignment.shape[1] if parts.average else assignment
         votes = self.readout(shares.mT @ nodes).to(regions.dtype)
-        members = [votes.sum(1), self.probe(summary)] if switches.probe else [votes.sum(1)]
+        members = [votes.sum(1), self.probe(summary)] if parts.probe else [votes.sum(1)]
         return Trace(nodes, assignment, votes, members, summary)
 
     def _last_layer_mean(self, regions: Tensor) -> Tensor:

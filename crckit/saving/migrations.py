@@ -87,7 +87,7 @@ def _head_state_1(state: dict[str, Any]) -> dict[str, Any]:
     if "metric" in state:
         state["metric_kind"] = "residual"
     if "anchor" in state:
-        state |= {"softening": 1.0, "collaborator": None, "texture": None, "parts": None}
+        state |= {"softening": 1.0, "collaborator": None, "texture": None}
     if "history" in state:
         state["boldness"] = 1.0
     if "voting" in state:

@@ -19,7 +19,6 @@ from extractors.features.looks import LookCache, zoom_crops
 from extractors.features.pixels import allocate, read_pixels
 from extractors.networks.backbone import Backbone, Encoding
 from extractors.networks.encoder import Encoder, View
-from extractors.networks.parts import Parts
 from extractors.reading.images import ImageSource, digest
 from extractors.runtime.progress import progress_bar
 from extractors.runtime.repeatable import single_threaded
@@ -133,7 +132,7 @@ class ImageFeatures(NDArrayOperatorsMixin):
 
     def with_backbone(self, backbone: Backbone) -> ImageFeatures:
         """The same images and layout through a fine-tuned backbone, which is never cached."""
-        encoder = Encoder(backbone, self.encoder.layout, self.encoder.textured, self.encoder.parts)
+        encoder = Encoder(backbone, self.encoder.layout, self.encoder.textured)
         return self._changed(encoder=encoder, _caches_features=False, _array=None)
 
     def with_texture(self) -> ImageFeatures:
@@ -142,22 +141,6 @@ class ImageFeatures(NDArrayOperatorsMixin):
         Nothing is added to the whole image alone, or to a user's own boxes.
         """
         encoder = Encoder(self.encoder.backbone, self.encoder.layout, textured=True)
-        return self._changed(encoder=encoder, _array=None)
-
-    @standard_torch()
-    def find_parts(self, n_parts: int) -> Parts:
-        """Cluster these pictures' cells, which are all held in memory at once."""
-        found = dict(self._looks("regions"))
-        _, cells, saliency, textures = map(
-            torch.stack, zip(*(found[row] for row in range(len(self))), strict=True)
-        )
-        with single_threaded():
-            return Parts.fit(cells, saliency, textures.mean(1), n_parts)
-
-    def with_parts(self, parts: Parts | None) -> ImageFeatures:
-        """The same, with each picture's ``parts`` joined to its texture, if it has one."""
-        old = self.encoder
-        encoder = Encoder(old.backbone, old.layout, old.textured, parts)
         return self._changed(encoder=encoder, _array=None)
 
     def with_plain_means(self) -> ImageFeatures:

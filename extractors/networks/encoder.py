@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from extractors.networks.backbone import Backbone, Encoding
-from extractors.networks.parts import Parts
 from extractors.networks.regions import Layout, Zoom, pooling_matrix
 
 type View = Literal["whole", "regions"]
@@ -22,23 +21,15 @@ class Encoder(nn.Module):
     Without a layout, the whole-image vector is the only region. A transformer's class token is
     joined to each of its regions, because its patch tokens alone say much less about the class.
     A ``textured`` encoder puts the picture's texture after the regions, cut into rows like theirs.
-    Any ``parts`` are joined to the texture.
     """
 
     pooling: Tensor
 
-    def __init__(
-        self,
-        backbone: Backbone,
-        layout: Layout | None,
-        textured: bool = False,
-        parts: Parts | None = None,
-    ) -> None:
+    def __init__(self, backbone: Backbone, layout: Layout | None, textured: bool = False) -> None:
         super().__init__()
         self.backbone = backbone
         self.layout = layout
         self.textured = textured and layout is not None and layout.has_texture
-        self.parts = parts if self.textured else None
         if layout is None:
             return
         if backbone.map_shape is None:
@@ -77,7 +68,6 @@ class Encoder(nn.Module):
         token = backbone.n_features if backbone.has_class_token else 0
         width = backbone.n_channels + token
         n_values = backbone.texture.size if self.textured and backbone.texture else 0
-        n_values += self.parts.size if self.parts else 0
         return len(self.layout.boxes) + math.ceil(n_values / width), width
 
     def needs_cells(self, view: View) -> bool:
@@ -91,7 +81,7 @@ class Encoder(nn.Module):
         return self.pool(Encoding(*(part[:, None] for part in self.backbone(pixels))), view)
 
     def pool(self, looks: Encoding, view: View) -> Tensor:
-        """Make ``view``, in float32, from values of shape (n_images, n_looks, ...)."""
+        """Make ``view``, in float32, from parts of shape (n_images, n_looks, ...)."""
         whole = looks.whole.float()
         if self.layout is None or view == "whole":
             return whole[:, 0] if view == "whole" else whole
@@ -105,8 +95,6 @@ class Encoder(nn.Module):
         if not self.textured:
             return regions
         texture, width = looks.texture.mean(1), regions.shape[2]
-        if self.parts:
-            texture = torch.cat([texture, self.parts(looks.cells, looks.saliency)], dim=1)
         rows = F.pad(texture, (0, -texture.shape[1] % width)).unflatten(1, (-1, width))
         return torch.cat([regions, rows], dim=1)
 

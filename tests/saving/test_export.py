@@ -75,7 +75,7 @@ def tuned(tmp_path_factory):
     """The default set-up in small: a transformer's two looks, under the tuned graph head."""
     torch.manual_seed(0)
     extractor = tiny.regions(backbone=VisionTransformer(64, embed_dim=16, depth=2, num_heads=2))
-    head = tiny.head("hiergat", texture_share=0.5, n_parts=4)
+    head = tiny.head("hiergat", texture_share=0.5)
     model = make_pipeline(extractor, head).fit(pictures(18, 40, 50), LABELS)
     assert model[-1].fine_tuned_ and model[-1].collaborative_share_ and extractor.layout_.zoom
     path = tmp_path_factory.mktemp("tuned") / "model.onnx"
