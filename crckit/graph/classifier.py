@@ -181,6 +181,8 @@ class HierGATClassifier(TrainableHead):
         anchor = automatic if self.anchor == "auto" else float(self.anchor)
         self.anchor_ = anchor if self.fine_tuned_ else 0.0
         self.softening_ = 1.0
+        if self.fine_tuned_:  # its DML-CRC is fitted after the last epoch
+            self.collaborator_: Collaborator | None = None
         return odds
 
     def _texture_member(
@@ -218,7 +220,7 @@ class HierGATClassifier(TrainableHead):
         if share == "auto":
             is_on = self.architecture == "refined" and len(targets) <= MAX_KERNEL_ROWS
             share = _COLLABORATIVE_SHARE * is_on
-        self.collaborator_: Collaborator | None = None
+        self.collaborator_ = None
         if share:
             own = {key: getattr(self, key) for key in ("class_weight", "random_state", "verbose")}
             data = summaries, self.classes_[targets], sample_weight
@@ -286,6 +288,5 @@ class HierGATClassifier(TrainableHead):
         return placed(self.module_, features.device, features.dtype).trace(features)
 
     def objective(self, module: HierGAT) -> GraphObjective:
-        # A tuned head's DML-CRC is fitted after the last epoch.
-        blend, texture = (None, self.texture_) if self.fine_tuned_ else (self._blended, None)
-        return GraphObjective(module, self.label_smoothing, self.anchor_, blend, texture)
+        texture = self.texture_ if self.fine_tuned_ else None
+        return GraphObjective(module, self.label_smoothing, self.anchor_, self._blended, texture)

@@ -24,8 +24,8 @@ class GraphObjective(Objective):
     """Each member's own cross-entropy, so that neither leans on the other, plus MinCut's losses.
 
     ``anchor`` weighs the squared distance from an image's summary to its frozen one. ``blend`` adds
-    the other members to the logits of held-out rows. A ``texture`` member is blended in too; it
-    stays fixed, so its loss moves the backbone alone.
+    the other members to the logits of held-out rows. The ``texture`` member stays fixed, so its
+    loss moves the backbone alone.
     """
 
     module: HierGAT
@@ -37,17 +37,14 @@ class GraphObjective(Objective):
         module: HierGAT,
         label_smoothing: float,
         anchor: float,
-        blend: Callable[[Tensor, Tensor], Tensor] | None,
+        blend: Callable[[Tensor, Tensor], Tensor],
         texture: TextureMember | None = None,
     ) -> None:
         super().__init__(module, label_smoothing)
         self.anchor, self.blend, self.texture = anchor, blend, texture
 
     def logits(self, features: Tensor) -> Tensor:
-        logits = self.module(features)
-        if self.texture:
-            return self.texture.blend(logits, textures_of(features, self.module.layer_sizes))
-        return self.blend(logits, features) if self.blend else logits
+        return self.blend(self.module(features), features)
 
     def start_from(self, frozen: Tensor) -> None:
         if self.anchor:
